@@ -1,0 +1,79 @@
+// What a device provides: the engines, and memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "core/bindings.h"
+
+namespace stridewise {
+
+struct AttentionProblem;
+struct CopyProblem;
+struct GatherProblem;
+struct GemmProblem;
+struct MapProblem;
+struct ReduceProblem;
+struct RowsProblem;
+struct SelectProblem;
+
+// What shapes a plan besides its operator's arguments.
+struct Settings {
+  int threads = 1;
+  int instruction_set = 0;  // numbered by the CPU back end
+  bool batch_invariant = false;
+};
+
+// One engine problem, ready to run. Immutable: it may run from many threads at once.
+class Step {
+ public:
+  virtual ~Step() = default;
+  virtual void run(const Frame& frame) const = 0;
+  virtual int64_t scratch_bytes() const { return 0; }
+  virtual std::string explain() const = 0;
+};
+
+using StepPointer = std::unique_ptr<const Step>;
+
+// As DLPack numbers devices.
+struct DeviceId {
+  int32_t type = 1;
+  int32_t index = 0;
+
+  bool operator==(const DeviceId&) const = default;
+};
+
+// Problems arrive validated, and with at least one element to write.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const std::string& name() const = 0;
+  virtual DeviceId id() const = 0;
+  // Aligned to kWorkspaceAlignment.
+  virtual std::byte* allocate(int64_t bytes) const = 0;
+  virtual void release(std::byte* memory) const noexcept = 0;
+
+  virtual StepPointer prepare(const AttentionProblem&, const Settings&) const = 0;
+  virtual StepPointer prepare(const CopyProblem&, const Settings&) const = 0;
+  virtual StepPointer prepare(const GatherProblem&, const Settings&) const = 0;
+  virtual StepPointer prepare(const GemmProblem&, const Settings&) const = 0;
+  virtual StepPointer prepare(const MapProblem&, const Settings&) const = 0;
+  virtual StepPointer prepare(const ReduceProblem&, const Settings&) const = 0;
+  virtual StepPointer prepare(const RowsProblem&, const Settings&) const = 0;
+  virtual StepPointer prepare(const SelectProblem&, const Settings&) const = 0;
+};
+
+struct Release {
+  const Backend* backend = nullptr;
+  void operator()(std::byte* memory) const { backend->release(memory); }
+};
+using Memory = std::unique_ptr<std::byte, Release>;
+
+inline Memory allocate(const Backend& backend, int64_t bytes) {
+  return {backend.allocate(bytes), Release{&backend}};
+}
+
+}  // namespace stridewise
