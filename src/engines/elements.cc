@@ -1,0 +1,52 @@
+#include "engines/elements.h"
+
+#include <cstdlib>
+
+namespace stridewise {
+namespace {
+
+ElementLoop plan_elements(const std::vector<const Layout*>& streams) {
+  ElementLoop loop;
+  loop.outer = nest_of(streams, streams[0]->rank());
+  loop.outer.simplify();
+  loop.columns = loop.outer.take_last();
+  for (int s = 1; s < loop.outer.streams; ++s) {
+    int fastest = -1;
+    int64_t least = std::abs(loop.columns.strides_bytes[s]);
+    for (int i = 0; i < std::ssize(loop.outer.axes); ++i) {
+      const int64_t stride = std::abs(loop.outer.axes[i].strides_bytes[s]);
+      if (stride == 0 || stride >= least) continue;
+      least = stride;
+      fastest = i;
+    }
+    if (fastest < 0) continue;
+    loop.rows = loop.outer.take(fastest);
+    loop.transposes = true;
+    return loop;
+  }
+  loop.rows = loop.outer.take_last();
+  return loop;
+}
+
+}  // namespace
+
+ElementLoop plan_loop(const MapProblem& problem) {
+  std::vector<const Layout*> streams;
+  streams.reserve(kMaxStreams);
+  for (const View& view : problem.outputs) streams.push_back(&view);
+  for (const View& view : problem.inputs) streams.push_back(&view);
+  return plan_elements(streams);
+}
+
+ElementLoop plan_loop(const CopyProblem& problem) {
+  return plan_elements({&problem.destination, &problem.source});
+}
+
+std::ostream& operator<<(std::ostream& stream, const ElementLoop& loop) {
+  Nest all = loop.outer;
+  if (loop.rows.extent > 1) all.axes.push_back(loop.rows);
+  all.axes.push_back(loop.columns);
+  return stream << "merged axes " << all << (loop.transposes ? ", transposing the last two" : "");
+}
+
+}  // namespace stridewise

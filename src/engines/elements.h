@@ -1,0 +1,43 @@
+// The map and copy engines: every output element comes from the inputs' elements at its index.
+#pragma once
+
+#include <vector>
+
+#include "core/bindings.h"
+#include "engines/formula.h"
+#include "engines/nest.h"
+
+namespace stridewise {
+
+// All views have one shape. Inputs are converted to `compute`, and results from it. An output may
+// be exactly an input: every input element is read before any output at its index is written.
+struct MapProblem {
+  const Formula* formula = nullptr;
+  DType compute = DType::F32;
+  std::vector<View> outputs;
+  std::vector<View> inputs;
+  // If the formula divides integers: the input in which a zero is an error, and its name.
+  int divisor = -1;
+  const char* divisor_name = nullptr;
+};
+
+// Bits from one layout to another of the same shape and dtype.
+struct CopyProblem {
+  View destination;
+  View source;
+};
+
+// The streams are the outputs, then the inputs.
+struct ElementLoop {
+  Nest outer;
+  Axis rows;
+  Axis columns;             // the first output's fastest axis
+  bool transposes = false;  // `rows` is the fastest axis of another stream
+};
+
+ElementLoop plan_loop(const MapProblem& problem);
+ElementLoop plan_loop(const CopyProblem& problem);
+
+std::ostream& operator<<(std::ostream& stream, const ElementLoop& loop);
+
+}  // namespace stridewise

@@ -1,0 +1,37 @@
+// The gemm engine: output = alpha * left @ right + beta * addend, batched and strided.
+#pragma once
+
+#include <optional>
+
+#include "core/bindings.h"
+#include "engines/nest.h"
+
+namespace stridewise {
+
+// Shapes are [..., m, k], [..., k, n] and [..., m, n], with the same batch axes. The dtypes may
+// differ. The addend may be exactly the output, and is not read when beta is 0.
+struct GemmProblem {
+  DType compute = DType::F32;
+  View output;
+  View left;
+  View right;
+  std::optional<View> addend;
+  Place alpha{.constant = 1};
+  Place beta{.constant = 1};
+};
+
+struct GemmLoop {
+  enum Stream { kOutput, kLeft, kRight, kAddend, kStreams };
+
+  Nest batch;
+  Axis rows;  // with every batch axis that shares the right operand and merges
+  Axis columns;
+  Axis depth;
+
+  // Exchanges the operands, to compute the transposed product.
+  void transpose();
+};
+
+GemmLoop plan_loop(const GemmProblem& problem);
+
+}  // namespace stridewise

@@ -1,0 +1,33 @@
+// The select engine: draws one index from each row of logits.
+#pragma once
+
+#include "core/bindings.h"
+#include "engines/nest.h"
+
+namespace stridewise {
+
+// Logits are [..., n]; the output and the uniform numbers are [...].
+//
+// A row is ordered by falling logit, and equal logits by index. Each weighs exp(logit /
+// temperature). The first top_k stay, and of those the shortest run that holds top_p of their
+// weight. The result is the first whose running weight reaches `uniform` times that run's.
+// With temperature 0, or a largest logit that is not finite, the result is the argmax.
+struct SelectProblem {
+  DType compute = DType::F32;
+  View output;
+  View logits;
+  View uniform;  // a value outside [0, 1) is an error
+  const char* uniform_name = nullptr;
+  Place temperature;
+  Place top_k;
+  Place top_p;
+};
+
+// Walks the rows. The streams are the output, the logits and the uniform numbers.
+inline Nest plan_loop(const SelectProblem& problem) {
+  Nest nest = nest_of({&problem.output, &problem.logits, &problem.uniform}, problem.output.rank());
+  nest.simplify();
+  return nest;
+}
+
+}  // namespace stridewise

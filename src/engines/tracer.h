@@ -1,0 +1,209 @@
+// A value type that records what a formula does to it.
+#pragma once
+
+#include <memory>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "engines/formula.h"
+
+namespace stridewise::tracer {
+
+struct Term;
+using TermPointer = std::shared_ptr<const Term>;
+
+struct Term {
+  Node node;  // without its operands
+  std::vector<TermPointer> operands;
+};
+
+TermPointer make_term(Primitive primitive, DType type, std::vector<TermPointer> operands);
+TermPointer make_leaf(Primitive primitive, DType type, double real, int64_t integer);
+// Lists the terms behind `results` in dependency order, equal ones once.
+Expression linearise(const std::vector<TermPointer>& results);
+
+struct Condition {
+  TermPointer term;
+};
+
+template <class T>
+struct Traced {
+  using Lane = T;
+
+  Traced() = default;
+  explicit Traced(TermPointer from) : term(std::move(from)) {}
+  template <class Constant>
+  requires std::is_arithmetic_v<Constant>
+  explicit Traced(Constant value) {
+    const T lane = static_cast<T>(value);
+    term = std::is_floating_point_v<T>
+               ? make_leaf(Primitive::Constant, kDTypeOf<T>, static_cast<double>(lane), 0)
+               : make_leaf(Primitive::Constant, kDTypeOf<T>, 0, static_cast<int64_t>(lane));
+  }
+
+  TermPointer term;
+};
+
+template <class T>
+Traced<T> leaf(Primitive primitive, int64_t index) {
+  return Traced<T>(make_leaf(primitive, kDTypeOf<T>, 0, index));
+}
+
+template <Primitive kPrimitive>
+struct Recorder {
+  template <class T, class... Rest>
+  Traced<T> operator()(const Traced<T>& first, const Rest&... rest) const {
+    return Traced<T>(make_term(kPrimitive, kDTypeOf<T>, {first.term, rest.term...}));
+  }
+};
+
+inline constexpr Recorder<Primitive::Fma> fma;
+inline constexpr Recorder<Primitive::Abs> abs;
+inline constexpr Recorder<Primitive::Sqrt> sqrt;
+inline constexpr Recorder<Primitive::Trunc> trunc;
+inline constexpr Recorder<Primitive::Floor> floor;
+inline constexpr Recorder<Primitive::Max> max;
+inline constexpr Recorder<Primitive::AtLeast> at_least;
+inline constexpr Recorder<Primitive::AtMost> at_most;
+inline constexpr Recorder<Primitive::PowerOfTwo> power_of_two;
+inline constexpr Recorder<Primitive::Scale> scale;
+
+template <class T>
+Traced<T> operator+(const Traced<T>& a, const Traced<T>& b) {
+  return Recorder<Primitive::Add>{}(a, b);
+}
+template <class T>
+Traced<T> operator-(const Traced<T>& a, const Traced<T>& b) {
+  return Recorder<Primitive::Subtract>{}(a, b);
+}
+template <class T>
+Traced<T> operator*(const Traced<T>& a, const Traced<T>& b) {
+  return Recorder<Primitive::Multiply>{}(a, b);
+}
+template <class T>
+Traced<T> operator/(const Traced<T>& a, const Traced<T>& b) {
+  return Recorder<Primitive::Divide>{}(a, b);
+}
+template <class T>
+Traced<T> operator-(const Traced<T>& a) {
+  return Recorder<Primitive::Negate>{}(a);
+}
+template <class T>
+Condition operator<(const Traced<T>& a, const Traced<T>& b) {
+  return {make_term(Primitive::Less, DType::Bool, {a.term, b.term})};
+}
+template <class T>
+Condition equal(const Traced<T>& a, const Traced<T>& b) {
+  return {make_term(Primitive::Equal, DType::Bool, {a.term, b.term})};
+}
+inline Condition operator&(const Condition& a, const Condition& b) {
+  return {make_term(Primitive::And, DType::Bool, {a.term, b.term})};
+}
+inline Condition operator|(const Condition& a, const Condition& b) {
+  return {make_term(Primitive::Or, DType::Bool, {a.term, b.term})};
+}
+inline Condition operator!(const Condition& a) {
+  return {make_term(Primitive::Not, DType::Bool, {a.term})};
+}
+template <class T>
+Traced<T> select(const Condition& condition, const Traced<T>& yes, const Traced<T>& no) {
+  return Traced<T>(make_term(Primitive::Select, kDTypeOf<T>, {condition.term, yes.term, no.term}));
+}
+
+template <class T, class Function, size_t... kIndex>
+auto call_with_inputs(const Function& function, std::index_sequence<kIndex...> /*inputs*/) {
+  return function(leaf<T>(Primitive::Input, kIndex)...);
+}
+
+template <class T>
+Expression expression_of(const Traced<T>& result) {
+  return linearise({result.term});
+}
+template <class T, size_t kCount>
+Expression expression_of(const std::array<Traced<T>, kCount>& results) {
+  std::vector<TermPointer> terms;
+  terms.reserve(kCount);
+  for (const Traced<T>& result : results) terms.push_back(result.term);
+  return linearise(terms);
+}
+
+// What a row formula sees while it is traced. A value that depends on an input stands for every
+// element of the row.
+template <class T, int kInputs>
+class TracedRow {
+ public:
+  using Value = Traced<T>;
+
+  Value scalar(int index) const { return leaf<T>(Primitive::Scalar, index); }
+  Value length() const { return leaf<T>(Primitive::RowLength, 0); }
+  Value max(const auto& function) const { return Recorder<Primitive::RowMax>{}(each(function)); }
+  Value sum(const auto& function) const { return Recorder<Primitive::RowSum>{}(each(function)); }
+  Value sum_and_keep(const auto& function) {
+    kept_ = each(function);
+    return Recorder<Primitive::RowSum>{}(kept_);
+  }
+  void write(const auto& function) { result = expression_of(each(function)); }
+  void write_kept(const auto& function) { result = expression_of(function(kept_)); }
+
+  Expression result;
+
+ private:
+  static auto each(const auto& function) {
+    return call_with_inputs<T>(function, std::make_index_sequence<kInputs>{});
+  }
+
+  Value kept_;
+};
+
+template <class F>
+struct MapTracing {
+  template <class T>
+  static std::vector<Expression> trace() {
+    constexpr auto kApply = &F::template apply<Traced<T>>;
+    using Inputs = std::make_index_sequence<Arity<std::decay_t<decltype(kApply)>>::kInputs>;
+    return {expression_of(call_with_inputs<T>(kApply, Inputs{}))};
+  }
+};
+
+template <class F>
+struct RowsTracing {
+  template <class T>
+  static std::vector<Expression> trace() {
+    TracedRow<T, F::kInputs> row;
+    F::apply(row);
+    return {row.result};
+  }
+};
+
+template <class F>
+struct ReduceTracing {
+  template <class T>
+  static std::vector<Expression> trace() {
+    Values<Traced<T>, F::kPlanes> a;
+    Values<Traced<T>, F::kPlanes> b;
+    for (int plane = 0; plane < F::kPlanes; ++plane) {
+      a[plane] = leaf<T>(Primitive::Input, plane);
+      b[plane] = leaf<T>(Primitive::Input, F::kPlanes + plane);
+    }
+    return {expression_of(F::lift(leaf<T>(Primitive::Input, 0), leaf<T>(Primitive::Input, 1))),
+            expression_of(F::merge(a, b)), expression_of(F::finish(a))};
+  }
+};
+
+template <template <class> class Tracing, class F>
+std::vector<Expression> trace_as(DType compute) {
+  return with_compute_type(compute, []<class T>(T /*zero*/) -> std::vector<Expression> {
+    if constexpr (kCompiledFor<F, T>) return Tracing<F>::template trace<T>();
+    return {};
+  });
+}
+
+template <class F>
+inline constexpr Formula kMap{F::kInfo, 1, &trace_as<MapTracing, F>};
+template <class F>
+inline constexpr Formula kRows{F::kInfo, 1, &trace_as<RowsTracing, F>};
+template <class F>
+inline constexpr Formula kReduce{F::kInfo, F::kPlanes, &trace_as<ReduceTracing, F>};
+
+}  // namespace stridewise::tracer
