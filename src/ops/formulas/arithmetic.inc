@@ -1,0 +1,79 @@
+// Arithmetic and conversion.
+
+struct Identity {
+  static constexpr FormulaInfo kInfo{"identity", Domain::All};
+  template <class V>
+  static V apply(V x) {
+    return x;
+  }
+};
+
+struct Add {
+  static constexpr FormulaInfo kInfo{"add", Domain::All};
+  template <class V>
+  static V apply(V a, V b, V alpha) {
+    return fma(alpha, b, a);
+  }
+};
+
+struct Sub {
+  static constexpr FormulaInfo kInfo{"sub", Domain::All};
+  template <class V>
+  static V apply(V a, V b, V alpha) {
+    return fma(-alpha, b, a);
+  }
+};
+
+struct Mul {
+  static constexpr FormulaInfo kInfo{"mul", Domain::All, "input other", "input * other."};
+  template <class V>
+  static V apply(V a, V b) {
+    return a * b;
+  }
+};
+
+// Integers divide toward zero.
+struct Div {
+  static constexpr FormulaInfo kInfo{"div", Domain::All};
+  template <class V>
+  static V apply(V a, V b) {
+    return a / b;
+  }
+};
+
+struct DivTrunc {
+  static constexpr FormulaInfo kInfo{"div_trunc"};
+  template <class V>
+  static V apply(V a, V b) {
+    return trunc(a / b);
+  }
+};
+
+// The floor of the exact quotient, as Python's //. A first guess is one too high when its
+// remainder and the divisor differ in sign.
+struct DivFloor {
+  static constexpr FormulaInfo kInfo{"div_floor", Domain::All};
+  template <class V>
+  static V apply(V a, V b) {
+    const V zero(0);
+    V guess = a / b;
+    if constexpr (std::is_floating_point_v<typename V::Lane>) {
+      // An infinite dividend has no remainder, so its quotient is NaN unless the divisor is 0.
+      guess = select(is_nan(a * zero) & !equal(b, zero), a * zero, floor(guess));
+    }
+    const V remainder = select(equal(guess, zero), a, fma(-guess, b, a));
+    const auto too_high = ((remainder < zero) & (zero < b)) | ((zero < remainder) & (b < zero));
+    return select(too_high, guess - V(1), guess);
+  }
+};
+
+// Turns the pair (u, v) by the angle with the given sine and cosine.
+struct Rotate {
+  static constexpr FormulaInfo kInfo{"rotate"};
+  template <class V>
+  static Values<V, 2> apply(V u, V v, V sine, V cosine) {
+    return {fma(u, cosine, -(v * sine)), fma(v, cosine, u * sine)};
+  }
+};
+
+using ArithmeticFormulas = FormulaList<Identity, Add, Sub, Mul, Div, DivTrunc, DivFloor, Rotate>;

@@ -1,0 +1,57 @@
+#include "ops/lowering.h"
+
+namespace stridewise {
+
+DType Lowering::dtype(std::string_view name, DType otherwise) const {
+  return has(name) ? static_cast<DType>(integer(name)) : otherwise;
+}
+
+View Lowering::tensor(std::string_view name, int least, int most) const {
+  const int index = slot(name);
+  const Layout& layout = arguments_[index].layout;
+  if (layout.rank() < least || layout.rank() > most) {
+    const std::string wanted = least == most      ? text(least)
+                               : most == kMaxRank ? text(least, " or more")
+                                                  : text(least, " to ", most);
+    fail(ErrorKind::Value, name, ": expected ", wanted, " axes, got shape ", layout.shape);
+  }
+  return {layout, {Place::Kind::Tensor, index}};
+}
+
+View Lowering::operand(std::string_view name, DType compute) const {
+  if (argument(name).kind == Argument::Kind::Tensor) return tensor(name);
+  if (is_float(compute)) return {{DType::F64, {}, {}}, real(name)};
+  return {{DType::I64, {}, {}}, count(name)};
+}
+
+Place Lowering::real(std::string_view name, double otherwise) const {
+  return has(name) ? Place{Place::Kind::Real, slot(name)} : Place{.constant = otherwise};
+}
+
+View Lowering::output(const Layout& fresh) {
+  int index = 0;
+  while (op_.parameters[index].role != Role::Output) ++index;
+  index += outputs_++;
+  Argument& given = arguments_[index];
+  const std::string& name = op_.parameters[index].name;
+  if (fresh.rank() > kMaxRank) {
+    fail(ErrorKind::Value, name, ": expected at most ", kMaxRank, " axes, got shape ", fresh.shape);
+  }
+  if (given.kind == Argument::Kind::Absent) given = {Argument::Kind::Tensor, fresh};
+  if (given.layout.dtype != fresh.dtype) {
+    fail(ErrorKind::Type, name, ": expected dtype ", fresh.dtype, ", got ", given.layout.dtype,
+         "; convert with sw.cast");
+  }
+  if (given.layout.shape != fresh.shape) {
+    fail(ErrorKind::Value, name, ": expected shape ", fresh.shape, ", got ", given.layout.shape);
+  }
+  return {given.layout, {Place::Kind::Tensor, index}};
+}
+
+View Lowering::temporary(DType dtype, const Dims& shape) {
+  View view{dense_layout(dtype, shape), {Place::Kind::Workspace, 0, program_.temporary_bytes}};
+  program_.temporary_bytes += round_up(view.count() * size_of(dtype), kWorkspaceAlignment);
+  return view;
+}
+
+}  // namespace stridewise

@@ -1,0 +1,119 @@
+// Matrix products.
+
+#include "engines/gemm.h"
+#include "ops/rules.h"
+
+namespace stridewise {
+namespace {
+
+DType result_dtype(const Lowering& lowering, DType operands) {
+  const DType dtype = lowering.dtype("out_dtype", operands);
+  if (dtype != operands && !(dtype == DType::F32 && is_half(operands))) {
+    fail(ErrorKind::Type, "out_dtype: expected ", operands, is_half(operands) ? " or float32" : "",
+         ", got ", dtype);
+  }
+  return dtype;
+}
+
+// Applies NumPy's rules for vectors and batches, and declares the output.
+GemmProblem product(Lowering& lowering, View left, View right, const char* right_name,
+                    DType dtype) {
+  if (dtype == DType::Bool) {
+    fail(ErrorKind::Type, "input: expected a numeric dtype, got bool; convert with sw.cast");
+  }
+  const bool left_is_vector = left.rank() == 1;
+  const bool right_is_vector = right.rank() == 1;
+  if (left_is_vector) left.insert_axis(0);
+  if (right_is_vector) right.insert_axis(1);
+  if (right.shape[-2] != left.shape[-1]) {
+    fail(ErrorKind::Value, right_name, ": expected ", left.shape[-1], " along the axis that is ",
+         "summed (the last of the first operand), got ", right.shape[-2]);
+  }
+  Dims batch = left.shape.first(left.rank() - 2);
+  broadcast(batch, right_name, right.shape.first(right.rank() - 2));
+  Dims shape = batch;
+  if (!left_is_vector) shape.push_back(left.shape[-2]);
+  if (!right_is_vector) shape.push_back(right.shape[-1]);
+
+  GemmProblem problem;
+  // Wrapping products do not depend on the sign.
+  problem.compute = is_float(dtype)       ? compute_type(dtype)
+                    : size_of(dtype) == 8 ? DType::I64
+                                          : DType::I32;
+  problem.output = lowering.output(dtype, shape);
+  if (left_is_vector) problem.output.insert_axis(batch.size());
+  if (right_is_vector) problem.output.insert_axis(batch.size() + 1);
+  problem.left = left.expanded(batch + left.shape.last(2));
+  problem.right = right.expanded(batch + right.shape.last(2));
+  return problem;
+}
+
+void lower_matmul(Lowering& lowering) {
+  const View input = lowering.tensor("input", 1);
+  const View other = lowering.tensor("other", 1);
+  require_same_dtype("other", other.dtype, "input", input.dtype);
+  const GemmProblem problem =
+      product(lowering, input, other, "other", result_dtype(lowering, input.dtype));
+  lowering.emit(problem.output, problem);
+}
+
+void lower_linear(Lowering& lowering) {
+  const View input = lowering.tensor("input", 1);
+  View weight = lowering.tensor("weight", 1, 2);
+  if (input.dtype != DType::F32 || !is_half(weight.dtype)) {
+    require_same_dtype("weight", weight.dtype, "input", input.dtype);
+  }
+  if (weight.rank() == 2) weight.swap_axes(0, 1);
+  const DType dtype = result_dtype(lowering, input.dtype);
+  GemmProblem problem = product(lowering, input, weight, "weight", dtype);
+  if (lowering.has("bias")) {
+    const View bias = lowering.tensor("bias");
+    if (bias.dtype != weight.dtype && bias.dtype != dtype) {
+      require_same_dtype("bias", bias.dtype, "input", input.dtype);
+    }
+    problem.addend = expand_to("bias", bias, lowering.integers("out"), "the result");
+    problem.addend->reshape(problem.output.shape);
+  }
+  lowering.emit(problem.output, problem);
+}
+
+void lower_gemm(Lowering& lowering) {
+  const View a = lowering.tensor("a", 1);
+  const View b = lowering.tensor("b", 1);
+  require_float("a", a.dtype);
+  require_same_dtype("b", b.dtype, "a", a.dtype);
+  GemmProblem problem = product(lowering, a, b, "b", a.dtype);
+  problem.addend = problem.output;
+  problem.alpha = lowering.real("alpha");
+  problem.beta = lowering.real("beta");
+  lowering.check_each_run([slot = problem.beta.slot](const Bindings& bindings) {
+    const double beta = bindings.numbers[slot].real;
+    if (beta == 0 || !bindings.fresh_outputs) return;
+    fail(ErrorKind::Value, "out: expected a tensor to add to, since beta is ", beta, ", got none");
+  });
+  lowering.emit(problem.output, problem);
+}
+
+}  // namespace
+
+void declare_products(std::vector<Operator>& registry) {
+  const Parameter out_dtype = parameter("out_dtype", Role::DataType).optional().keyword();
+  registry.push_back({"matmul",
+                      "The matrix product, with batch axes broadcast. 16-bit operands may give "
+                      "float32 through out_dtype.",
+                      {parameter("input"), parameter("other"), out_dtype, out()},
+                      lower_matmul});
+  registry.push_back(
+      {"linear",
+       "input @ weight.T + bias. A float32 input also takes a 16-bit weight.",
+       {parameter("input"), parameter("weight"), parameter("bias").optional(), out_dtype, out()},
+       lower_linear});
+  registry.push_back(
+      {"gemm",
+       "alpha * a @ b + beta * out. With beta 0, out is not read.",
+       {parameter("a"), parameter("b"), parameter("alpha", Role::Real).by_default(1),
+        parameter("beta", Role::Real).by_default(0), parameter("out", Role::Output).optional()},
+       lower_gemm});
+}
+
+}  // namespace stridewise

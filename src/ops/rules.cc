@@ -1,0 +1,68 @@
+#include "ops/rules.h"
+
+#include "engines/elements.h"
+#include "ops/formulas.h"
+
+namespace stridewise {
+
+void require_float(std::string_view name, DType dtype) {
+  if (is_float(dtype)) return;
+  fail(ErrorKind::Type, name, ": expected a floating-point dtype, got ", dtype,
+       "; convert with sw.cast");
+}
+
+void require_integer(std::string_view name, DType dtype) {
+  if (is_integer(dtype)) return;
+  fail(ErrorKind::Type, name, ": expected an integer dtype, got ", dtype, "; convert with sw.cast");
+}
+
+void require_same_dtype(std::string_view name, DType dtype, std::string_view model_name,
+                        DType model) {
+  if (dtype == model) return;
+  fail(ErrorKind::Type, name, ": expected dtype ", model, " (that of ", model_name, "), got ",
+       dtype, "; convert with sw.cast");
+}
+
+void require_same_or_single(std::string_view name, DType dtype, std::string_view model_name,
+                            DType model) {
+  if (dtype != DType::F32 || !is_half(model)) require_same_dtype(name, dtype, model_name, model);
+}
+
+void broadcast(Dims& shape, std::string_view name, const Dims& other) {
+  if (broadcast_into(shape, other)) return;
+  fail(ErrorKind::Value, name, ": expected axes that broadcast with ", shape, ", got ", other);
+}
+
+View expand_to(std::string_view name, const View& view, const Dims& shape, std::string_view what) {
+  if (broadcasts_to(view.shape, shape)) return view.expanded(shape);
+  fail(ErrorKind::Value, name, ": expected a shape that broadcasts to ", shape, " (", what,
+       "), got ", view.shape);
+}
+
+int resolve_axis(int64_t axis, int rank) {
+  const int count = std::max(rank, 1);
+  if (axis < -count || axis >= count) {
+    fail(ErrorKind::Index, "dim: expected an axis from ", -count, " to ", count - 1, ", got ",
+         axis);
+  }
+  return static_cast<int>(axis < 0 ? axis + count : axis);
+}
+
+void emit_conversion(Lowering& lowering, const View& destination, const View& source) {
+  if (destination.dtype == source.dtype) {
+    return lowering.emit(destination, CopyProblem{destination, source});
+  }
+  // The value in between must be exact, so that the conversion rounds once.
+  DType compute = compute_type(destination.dtype);
+  if (!converts_exactly(source.dtype, compute)) compute = compute_type(source.dtype);
+  lowering.emit(destination,
+                MapProblem{&tracer::kMap<tracer::Identity>, compute, {destination}, {source}});
+}
+
+View converted(Lowering& lowering, const View& source, DType dtype) {
+  View result = lowering.temporary(dtype, source.shape);
+  emit_conversion(lowering, result, source);
+  return result;
+}
+
+}  // namespace stridewise

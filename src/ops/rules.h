@@ -1,0 +1,33 @@
+// Checks and small lowerings that several families of operators share.
+#pragma once
+
+#include <string_view>
+
+#include "ops/lowering.h"
+
+namespace stridewise {
+
+void require_float(std::string_view name, DType dtype);
+void require_integer(std::string_view name, DType dtype);
+void require_same_dtype(std::string_view name, DType dtype, std::string_view model_name,
+                        DType model);
+// As require_same_dtype, but float32 may stand beside a 16-bit model.
+void require_same_or_single(std::string_view name, DType dtype, std::string_view model_name,
+                            DType model);
+
+// Widens `shape` by the shape of the named operand.
+void broadcast(Dims& shape, std::string_view name, const Dims& other);
+// `view` repeated to `shape`, which `what` describes.
+View expand_to(std::string_view name, const View& view, const Dims& shape, std::string_view what);
+
+// An axis counted from the start. As in PyTorch, rank 0 has the axes 0 and -1.
+int resolve_axis(int64_t axis, int rank);
+
+// Copies or converts between views of one shape.
+void emit_conversion(Lowering& lowering, const View& destination, const View& source);
+// A dense temporary that holds `source` as `dtype`.
+View converted(Lowering& lowering, const View& source, DType dtype);
+
+inline View constant(double value) { return {{DType::F64, {}, {}}, {.constant = value}}; }
+
+}  // namespace stridewise
