@@ -1,0 +1,165 @@
+// The gemm engine on the CPU: the choice of strategy, tasks and the epilogue.
+
+#include "backends/cpu/gemm.h"
+
+namespace stridewise::cpu {
+namespace {
+
+using enum GemmLoop::Stream;
+
+// Up to this many rows, packing the right operand costs more than it saves.
+constexpr int64_t kUnpackedRows = 8;
+
+struct Orientation {
+  GemmProblem problem;
+  GemmLoop loop;
+
+  void transpose() {
+    std::swap(problem.left, problem.right);
+    loop.transpose();
+  }
+  bool is_dense(const View& view, int stream, const Axis& axis) const {
+    return axis.extent > 1 && axis.strides_bytes[stream] == size_of(view.dtype);
+  }
+  bool right_is_readable() const {
+    return storage_of(problem.right.dtype, problem.compute).has_value();
+  }
+  bool suits_dots() const {
+    return right_is_readable() && is_dense(problem.right, kRight, loop.depth) &&
+           loop.depth.extent >= 8;
+  }
+  bool suits_streaming() const {
+    return right_is_readable() && is_dense(problem.right, kRight, loop.columns);
+  }
+
+  // Estimated cycles of the packed strategy.
+  double packed_cycles(int64_t lanes) const {
+    const auto moving = [](bool dense) { return dense ? 0.1 : 0.4; };
+    const auto rows = static_cast<double>(loop.rows.extent);
+    const auto columns = static_cast<double>(loop.columns.extent);
+    const auto depth = static_cast<double>(loop.depth.extent);
+    const auto vectors = static_cast<double>(divide_up(loop.columns.extent, lanes));
+    return rows * depth * std::max(vectors, 1.5) / 2 +
+           depth * columns * moving(is_dense(problem.right, kRight, loop.columns)) +
+           rows * depth * moving(is_dense(problem.left, kLeft, loop.depth)) * (1 + columns / 256) +
+           rows * columns * moving(is_dense(problem.output, kOutput, loop.columns));
+  }
+};
+
+}  // namespace
+
+GemmStep::GemmStep(const GemmProblem& problem, GemmLoop loop, const Settings& settings)
+    : loop_(std::move(loop)),
+      settings_(settings),
+      compute_(problem.compute),
+      left_dtype_(problem.left.dtype),
+      right_dtype_(problem.right.dtype),
+      kernels_(gemm_kernels(instruction_set_of(settings), compute_)),
+      mover_(move_kernels(instruction_set_of(settings))),
+      output_dtype_(problem.output.dtype),
+      places_{problem.output.place, problem.left.place, problem.right.place},
+      alpha_(problem.alpha),
+      beta_(problem.beta) {
+  if (!problem.addend) return;
+  addend_dtype_ = problem.addend->dtype;
+  places_[kAddend] = problem.addend->place;
+}
+
+int GemmStep::wanted_threads() const {
+  // Reading the right operand costs as much as several rows of arithmetic.
+  const double products = static_cast<double>(loop_.batch.count() * loop_.columns.extent) *
+                          static_cast<double>(loop_.rows.extent + 8) *
+                          static_cast<double>(loop_.depth.extent + 8);
+  return threads_for(settings_, settings_.threads, products / 24);
+}
+
+void GemmStep::divide(int64_t block_rows, int64_t block_columns, int64_t finished_rows,
+                      Schedule schedule) {
+  block_rows_ = block_rows;
+  block_columns_ = block_columns;
+  schedule_ = schedule;
+  tasks_ = loop_.batch;
+  tasks_.axes.push_back(loop_.rows.in_steps_of(block_rows));
+  tasks_.axes.push_back(loop_.columns.in_steps_of(block_columns));
+  threads_ = static_cast<int>(std::min<int64_t>(wanted_threads(), tasks_.count()));
+  if (!addend_dtype_) return;
+  addend_offset_ = scratch_.reserve(finished_rows * block_columns * size_of(compute_));
+}
+
+void GemmStep::run(const Frame& frame) const {
+  const double alpha = frame.real(alpha_);
+  const double beta = frame.real(beta_);
+  const bool adds = addend_dtype_ && beta != 0;
+  const Offsets& down = loop_.rows.strides_bytes;
+  const Offsets& along = loop_.columns.strides_bytes;
+  const Offsets& deep = loop_.depth.strides_bytes;
+  parallel_for(threads_, tasks_.count(), schedule_, [&](int64_t begin, int64_t end, int thread) {
+    Cursor cursor(tasks_, begin);
+    const auto at = [&](int stream) {
+      return frame.write(places_[stream]) + cursor.offset_bytes(stream);
+    };
+    for (int64_t task = begin; task < end; ++task, cursor.advance()) {
+      multiply({{at(kOutput), output_dtype_, down[kOutput], along[kOutput]},
+                {at(kLeft), left_dtype_, down[kLeft], deep[kLeft]},
+                {at(kRight), right_dtype_, deep[kRight], along[kRight]},
+                {adds ? at(kAddend) : nullptr, addend_dtype_.value_or(compute_), down[kAddend],
+                 along[kAddend]},
+                alpha,
+                beta,
+                std::min(block_rows_, loop_.rows.extent - cursor.index(-2) * block_rows_),
+                std::min(block_columns_, loop_.columns.extent - cursor.index(-1) * block_columns_),
+                frame.scratch + thread * scratch_.bytes()});
+    }
+  });
+}
+
+void GemmStep::finish(const Block& block, Tile sums, int64_t first_row, int64_t rows) const {
+  Tile addend{};
+  if (block.addend.data != nullptr) {
+    const bool repeats = block.addend.row_stride_bytes == 0;
+    addend = scratch_tile(block, addend_offset_, repeats ? 0 : block.columns);
+    move_tile(mover_, addend, block.addend.at(first_row, 0), repeats ? 1 : rows, block.columns);
+  }
+  if (addend.data != nullptr || block.alpha != 1) {
+    kernels_.blend(sums.data, sums.row_stride_bytes, addend.data, addend.row_stride_bytes, rows,
+                   block.columns, block.alpha, block.beta);
+  }
+  move_tile(mover_, block.output.at(first_row, 0), sums, rows, block.columns);
+}
+
+std::string GemmStep::explain() const {
+  return text("gemm in ", compute_, ", ", strategy(), "\n  batch ", loop_.batch, " of ",
+              loop_.rows.extent, " x ", loop_.columns.extent, ", depth ", loop_.depth.extent,
+              "; blocks of ", block_rows_, " x ", block_columns_,
+              describe_work(instruction_set_of(settings_), tasks_.count(), threads_));
+}
+
+// Batch invariance allows no choice that depends on the rows and changes the order of a sum. Dots
+// have an order of their own, so the right operand alone decides for them; the other two then share
+// one order, in either orientation.
+StepPointer make_step(const GemmProblem& problem, const Settings& settings) {
+  Orientation given{problem, plan_loop(problem)};
+  if (settings.batch_invariant && given.suits_dots()) {
+    return make_dot_step(given.problem, given.loop, settings);
+  }
+  Orientation transposed = given;
+  transposed.transpose();
+  const Orientation& narrow =
+      given.loop.rows.extent <= given.loop.columns.extent ? given : transposed;
+  const Orientation& wide = &narrow == &given ? transposed : given;
+  for (const Orientation* choice : {&narrow, &wide}) {
+    if (choice->loop.rows.extent > kUnpackedRows || choice->loop.depth.extent == 0) continue;
+    if (choice->suits_dots() && !settings.batch_invariant) {
+      return make_dot_step(choice->problem, choice->loop, settings);
+    }
+    if (choice->suits_streaming()) {
+      return make_streamed_step(choice->problem, choice->loop, settings);
+    }
+  }
+  const int64_t lanes = gemm_kernels(instruction_set_of(settings), problem.compute).lanes;
+  const Orientation& best =
+      given.packed_cycles(lanes) <= transposed.packed_cycles(lanes) ? given : transposed;
+  return make_packed_step(best.problem, best.loop, settings);
+}
+
+}  // namespace stridewise::cpu

@@ -1,0 +1,199 @@
+// Matrix products of many rows.
+//
+// A task packs a slab of the right operand into panels that fill half the second-level cache. A few
+// rows of the left operand at a time are then converted into the first-level cache and multiplied
+// with every panel. Tasks share nothing, so threads never wait for each other.
+
+#include <cstring>
+
+#include "backends/cpu/gemm.h"
+
+namespace stridewise::cpu {
+namespace {
+
+// Rows are finished in groups that are whole tiles, and whole squares for a transposed output.
+constexpr int64_t kGroupRows = 48;
+constexpr int64_t kMaxBlockRows = 22 * kGroupRows;
+constexpr int64_t kMaxBlockColumns = 512;
+
+class PackedStep final : public GemmStep {
+ public:
+  PackedStep(const GemmProblem& problem, const GemmLoop& loop, const Settings& settings)
+      : GemmStep(problem, loop, settings),
+        paired_(instruction_set_of(settings) == InstructionSet::Avx512Bf16 &&
+                left_dtype_ == DType::BF16 && right_dtype_ == DType::BF16 &&
+                !settings.batch_invariant),
+        packed_dtype_(paired_ ? DType::BF16 : compute_),
+        panel_(kernels_.lanes * kernels_.tile_vectors),
+        run_(paired_ ? 2 * kDepthRun : kDepthRun) {
+    const int64_t slab_elements = level2_cache_bytes() / 2 / size_of(packed_dtype_);
+    const int64_t widest =
+        std::clamp(slab_elements / (2 * run_) / panel_ * panel_, panel_, kMaxBlockColumns);
+    const int64_t rows = choose_blocks(widest);
+    const int64_t depth = round_up(std::max<int64_t>(loop.depth.extent, 1), 2);
+    const int64_t deepest = std::max(run_, slab_elements / width_ / run_ * run_);
+    slab_depth_ = std::min(depth, round_up(divide_up(depth, divide_up(depth, deepest)), run_));
+    sums_stride_ = width_ + kernels_.lanes;  // off the powers of two, which share cache sets
+
+    const int64_t size = size_of(compute_);
+    const int64_t sums_rows = slab_depth_ < depth ? rows : std::min(rows, kGroupRows);
+    right_ = scratch_.reserve(slab_depth_ * width_ * size_of(packed_dtype_));
+    left_ = scratch_.reserve(std::min(rows, kGroupRows) * kLeftStride * size);
+    sums_ = scratch_.reserve(sums_rows * sums_stride_ * size);
+    if (paired_) pairs_ = scratch_.reserve(panel_ * slab_depth_ * size_of(packed_dtype_));
+    divide(rows, width_, std::min(rows, kGroupRows), Schedule::Queued);
+  }
+
+ private:
+  static constexpr int64_t kLeftStride = kDepthRun + 16;
+
+  // Sets the width of a block and returns its height: as large as keeps the threads evenly busy.
+  int64_t choose_blocks(int64_t widest) {
+    const int64_t rows = loop_.rows.extent;
+    const int64_t columns = loop_.columns.extent;
+    const int threads = wanted_threads();
+    int64_t down = divide_up(rows, kMaxBlockRows);
+    int64_t across = divide_up(columns, widest);
+    while (true) {
+      const int64_t height = round_up(divide_up(rows, down), kTileRows);
+      width_ = round_up(divide_up(columns, across), panel_);
+      const int64_t tasks =
+          loop_.batch.count() * divide_up(rows, height) * divide_up(columns, width_);
+      const double busy = static_cast<double>(loop_.batch.count() * rows) *
+                          static_cast<double>(round_up(columns, panel_)) /
+                          static_cast<double>(round_up(tasks, threads) * std::min(height, rows)) /
+                          static_cast<double>(width_);
+      const bool smallest = height <= kGroupRows && width_ == panel_;
+      if (threads == 1 || busy >= 0.9 || tasks >= 8 * threads || smallest) return height;
+      ++(width_ > panel_ && 2 * width_ > height ? across : height > kGroupRows ? down : across);
+    }
+  }
+
+  std::string strategy() const override {
+    return text("packed panels of ", panel_, " columns in slabs ", slab_depth_, " deep",
+                paired_ ? ", with the bf16 dot instruction" : "");
+  }
+
+  // The steps that the kernel takes for this depth.
+  int64_t steps(int64_t depth) const { return paired_ ? divide_up(depth, 2) : depth; }
+
+  // Copies rows that run along the depth. When paired, an odd depth gets a zero to end it.
+  void stage_rows(Tile to, ConstTile from, int64_t rows, int64_t depth) const {
+    move_tile(mover_, to, from, rows, depth);
+    if (!paired_ || depth % 2 == 0) return;
+    for (int64_t row = 0; row < rows; ++row) std::memset(to.at(row, depth).data, 0, 2);
+  }
+
+  // The panel that starts at `column`, with a row for each step.
+  Tile panel_at(const Block& block, int64_t column, int64_t depth) const {
+    const int64_t width = std::min(panel_, round_up(block.columns - column, kernels_.lanes));
+    return scratch_tile(block, right_ + column * steps(depth) * size_of(compute_), width);
+  }
+
+  void pack_right(const Block& block, int64_t first, int64_t depth) const {
+    // A dense right operand is read a few whole rows at a time.
+    const int64_t piece = block.right.has_dense_rows() && !paired_ ? 16 : depth;
+    for (int64_t k = 0; k < depth; k += piece) {
+      const int64_t count = std::min(piece, depth - k);
+      for (int64_t column = 0; column < block.columns; column += panel_) {
+        const Tile panel = panel_at(block, column, depth).at(k, 0);
+        const ConstTile from = block.right.at(first + k, column);
+        const int64_t width = std::min(panel_, block.columns - column);
+        // Stale bytes in the spare lanes could be denormals, which are slow.
+        if (width % kernels_.lanes != 0) {
+          std::memset(panel.data, 0, steps(count) * panel.row_stride_bytes);
+        }
+        if (!paired_) {
+          move_tile(mover_, panel, from, count, width);
+          continue;
+        }
+        const Tile pairs = scratch_tile(block, pairs_, steps(depth));
+        stage_rows({pairs.data, packed_dtype_, pairs.row_stride_bytes, 2}, from.transposed(), width,
+                   depth);
+        move_tile(mover_, panel, pairs.transposed(), steps(depth), width);
+      }
+    }
+  }
+
+  // Multiplies up to kGroupRows rows with the slab that starts at depth `first`.
+  void multiply_group(const Block& block, ConstTile left, int64_t rows, int64_t first,
+                      int64_t depth, Tile sums) const {
+    const TileKernels<kTileRows>& tiles = paired_ ? kernels_.paired : kernels_.packed;
+    const Tile staged{block.scratch + left_, packed_dtype_, kLeftStride * size_of(compute_),
+                      size_of(packed_dtype_)};
+    // Rows that run across memory are transposed a whole group at a time.
+    const int64_t batch = left.has_dense_rows() ? kTileRows : kGroupRows;
+    for (int64_t top = 0; top < rows; top += batch) {
+      const int64_t height = std::min(batch, rows - top);
+      for (int64_t k = 0; k == 0 || k < depth; k += run_) {
+        const int64_t count = std::min(run_, depth - k);
+        stage_rows(staged, left.at(top, first + k), height, count);
+        TileJob job{};
+        job.left_row_stride_bytes = staged.row_stride_bytes;
+        job.left_depth_stride_bytes = size_of(compute_);
+        job.sums_stride_bytes = sums.row_stride_bytes;
+        job.depth = steps(count);
+        job.accumulate = first + k > 0;
+        if (left.has_dense_rows()) {
+          job.next =
+              (k + run_ < depth ? left.at(top, first + k + run_) : left.at(top + batch, first))
+                  .data;
+          job.next_row_stride_bytes = left.row_stride_bytes;
+          job.next_piece_bytes = (paired_ ? 32 : 16) * left.column_stride_bytes;
+        }
+        for (int64_t row = 0; row < height; row += kTileRows) {
+          for (int64_t column = 0; column < block.columns; column += panel_) {
+            const Tile panel = panel_at(block, column, depth);
+            job.left = staged.at(row, 0).data;
+            job.right = panel.at(steps(k), 0).data;
+            job.right_stride_bytes = panel.row_stride_bytes;
+            job.sums = sums.at(top + row, column).data;
+            const int64_t vectors = panel.row_stride_bytes / mover_.vector_bytes;
+            tiles[std::min<int64_t>(kTileRows, height - row) - 1][vectors - 1](job);
+            job.next = nullptr;
+          }
+        }
+      }
+    }
+  }
+
+  void multiply(const Block& block) const override {
+    const int64_t total = loop_.depth.extent;
+    // The kernel can then sum in the output itself, and its stores overlap with its arithmetic.
+    const bool direct = block.output.dtype == compute_ && block.output.has_dense_rows() &&
+                        block.columns % kernels_.lanes == 0 && block.addend.data == nullptr &&
+                        block.alpha == 1;
+    const Tile all_sums = direct ? block.output : scratch_tile(block, sums_, sums_stride_);
+    for (int64_t first = 0; first == 0 || first < total; first += slab_depth_) {
+      const int64_t depth = std::min(slab_depth_, total - first);
+      pack_right(block, first, depth);
+      for (int64_t row = 0; row < block.rows; row += kGroupRows) {
+        const int64_t rows = std::min(kGroupRows, block.rows - row);
+        const Tile sums = all_sums.at(direct || slab_depth_ < total ? row : 0, 0);
+        multiply_group(block, block.left.at(row, 0), rows, first, depth, sums);
+        if (!direct && first + depth == total) finish(block, sums, row, rows);
+      }
+    }
+  }
+
+  bool paired_;
+  DType packed_dtype_;
+  int64_t panel_;
+  int64_t run_;
+  int64_t width_ = 0;
+  int64_t slab_depth_;
+  int64_t sums_stride_;
+  int64_t right_;
+  int64_t left_;
+  int64_t sums_;
+  int64_t pairs_ = 0;
+};
+
+}  // namespace
+
+StepPointer make_packed_step(const GemmProblem& problem, const GemmLoop& loop,
+                             const Settings& settings) {
+  return std::make_unique<PackedStep>(problem, loop, settings);
+}
+
+}  // namespace stridewise::cpu

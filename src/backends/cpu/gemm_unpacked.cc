@@ -1,0 +1,148 @@
+// Matrix products of few rows. They are bound by memory, so the right operand is read once, in
+// place.
+
+#include <cstring>
+
+#include "backends/cpu/gemm.h"
+
+namespace stridewise::cpu {
+namespace {
+
+// The widest block, up to `most`, that gives every thread the same number of tasks.
+int64_t even_share(int64_t columns, int64_t other_tasks, int threads, int64_t most, int64_t step) {
+  const int64_t parts = divide_up(threads, other_tasks);
+  return round_up(divide_up(columns, round_up(divide_up(columns, most), parts)), step);
+}
+
+class DotStep final : public GemmStep {
+ public:
+  DotStep(const GemmProblem& problem, const GemmLoop& loop, const Settings& settings)
+      : GemmStep(problem, loop, settings),
+        depth_(std::min(loop.depth.extent, kDepthBlock)),
+        left_stride_(round_up(depth_, 32) + 16) {
+    const int64_t rows = std::min<int64_t>(loop.rows.extent, 32);
+    const int64_t other_tasks = loop.batch.count() * divide_up(loop.rows.extent, rows);
+    width_ = even_share(loop.columns.extent, other_tasks, wanted_threads(), 1024, 16);
+    left_ = scratch_.reserve(rows * left_stride_ * size_of(compute_));
+    sums_ = scratch_.reserve(rows * width_ * size_of(compute_));
+    divide(rows, width_, rows, Schedule::Even);
+  }
+
+ private:
+  // A lane adds a sixteenth to a half of these in order.
+  static constexpr int64_t kDepthBlock = 4096;
+
+  std::string strategy() const override { return "dot products on the right operand in place"; }
+
+  void multiply(const Block& block) const override {
+    const auto& dots = kernels_.dot[static_cast<int>(*storage_of(right_dtype_, compute_))];
+    const Tile left = scratch_tile(block, left_, left_stride_);
+    const Tile sums = scratch_tile(block, sums_, width_);
+    // With several groups of rows, the right operand is reused while it is in the cache.
+    const int64_t step = block.rows <= kFewRows ? block.columns : depth_ > 1024 ? 4 : 16;
+    for (int64_t k = 0; k < loop_.depth.extent; k += depth_) {
+      const int64_t depth = std::min(depth_, loop_.depth.extent - k);
+      move_tile(mover_, left, block.left.at(0, k), block.rows, depth);
+      for (int64_t column = 0; column < block.columns; column += step) {
+        for (int64_t row = 0; row < block.rows; row += kFewRows) {
+          dots[std::min<int64_t>(kFewRows, block.rows - row) - 1](
+              {left.at(row, 0).data, left.row_stride_bytes, block.right.at(k, column).data,
+               block.right.column_stride_bytes, sums.at(row, column).data, sums.row_stride_bytes,
+               std::min(step, block.columns - column), depth, k > 0});
+        }
+      }
+    }
+    finish(block, sums, 0, block.rows);
+  }
+
+  int64_t depth_;
+  int64_t left_stride_;
+  int64_t width_;
+  int64_t left_;
+  int64_t sums_;
+};
+
+class StreamedStep final : public GemmStep {
+ public:
+  StreamedStep(const GemmProblem& problem, const GemmLoop& loop, const Settings& settings)
+      : GemmStep(problem, loop, settings),
+        panel_(kernels_.lanes * kernels_.tile_vectors),
+        width_(even_share(loop.columns.extent, loop.batch.count(), wanted_threads(), 2048, panel_)),
+        // Sixteen rows of the right operand at a time are few enough streams to prefetch well.
+        run_(settings.batch_invariant ? kDepthRun : 16) {
+    const int64_t size = size_of(compute_);
+    left_ = scratch_.reserve(loop.rows.extent * kDepthRun * size);
+    edge_ = scratch_.reserve(kDepthRun * kernels_.lanes * size);
+    sums_ = scratch_.reserve(loop.rows.extent * width_ * size);
+    partial_ = scratch_.reserve(loop.rows.extent * width_ * size);
+    divide(loop.rows.extent, width_, loop.rows.extent, Schedule::Even);
+  }
+
+ private:
+  std::string strategy() const override { return "streaming the right operand in place"; }
+
+  void multiply(const Block& block) const override {
+    const Tile left = scratch_tile(block, left_, kDepthRun);
+    const Tile sums = scratch_tile(block, sums_, width_);
+    const Tile partial = scratch_tile(block, partial_, width_);
+    for (int64_t k = 0; k < loop_.depth.extent; k += kDepthRun) {
+      const int64_t depth = std::min(kDepthRun, loop_.depth.extent - k);
+      move_tile(mover_, left, block.left.at(0, k), block.rows, depth);
+      for (int64_t i = 0; i < depth; i += run_) {
+        multiply_run(block, left.at(0, i), block.right.at(k + i, 0), k == 0 ? sums : partial,
+                     std::min(run_, depth - i), i > 0);
+      }
+      if (k == 0) continue;
+      kernels_.blend(sums.data, sums.row_stride_bytes, partial.data, partial.row_stride_bytes,
+                     block.rows, block.columns, 1, 1);
+    }
+    finish(block, sums, 0, block.rows);
+  }
+
+  void multiply_run(const Block& block, Tile left, ConstTile right, Tile sums, int64_t depth,
+                    bool accumulate) const {
+    const int64_t lanes = kernels_.lanes;
+    for (int64_t column = 0; column < block.columns;) {
+      int64_t vectors = std::min(panel_, block.columns - column) / lanes;
+      ConstTile panel = right.at(0, column);
+      if (vectors == 0) {
+        // The last columns, widened to a vector so that nothing beyond them is read.
+        const Tile edge = dense_tile(block.scratch + edge_, right.dtype, lanes);
+        std::memset(edge.data, 0, depth * edge.row_stride_bytes);
+        move_tile(mover_, edge, panel, depth, block.columns - column);
+        panel = edge;
+        vectors = 1;
+      }
+      const auto& tiles = kernels_.streamed[static_cast<int>(*storage_of(right.dtype, compute_))];
+      for (int64_t row = 0; row < block.rows; row += kFewRows) {
+        tiles[std::min<int64_t>(kFewRows, block.rows - row) - 1][vectors - 1](
+            {left.at(row, 0).data, left.row_stride_bytes, left.column_stride_bytes, panel.data,
+             panel.row_stride_bytes, sums.at(row, column).data, sums.row_stride_bytes, depth,
+             accumulate});
+      }
+      column += vectors * lanes;
+    }
+  }
+
+  int64_t panel_;
+  int64_t width_;
+  int64_t run_;
+  int64_t left_;
+  int64_t edge_;
+  int64_t sums_;
+  int64_t partial_;
+};
+
+}  // namespace
+
+StepPointer make_dot_step(const GemmProblem& problem, const GemmLoop& loop,
+                          const Settings& settings) {
+  return std::make_unique<DotStep>(problem, loop, settings);
+}
+
+StepPointer make_streamed_step(const GemmProblem& problem, const GemmLoop& loop,
+                               const Settings& settings) {
+  return std::make_unique<StreamedStep>(problem, loop, settings);
+}
+
+}  // namespace stridewise::cpu

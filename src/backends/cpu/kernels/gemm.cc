@@ -1,0 +1,253 @@
+// The inner loops of matrix products, for the gemm and attention engines.
+
+#include "backends/cpu/kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/gemm.cc"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/kernels/storage-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace stridewise::cpu::HWY_NAMESPACE {
+namespace {
+
+// Six rows of sums, the right operand's vectors and a broadcast must fit the registers.
+constexpr int kTileVectors = kAvx512 || HWY_ARCH_ARM_A64 ? 4 : 2;
+
+enum class Mode { Packed, Paired, Streamed };
+
+template <Mode kMode, class T>
+HWY_INLINE Vec<T> add_product(Vec<T> left, Vec<T> right, Vec<T> sum) {
+#if HWY_TARGET == HWY_AVX3
+  // In assembly, since Highway 1.0 has no target with this instruction.
+  if constexpr (kMode == Mode::Paired) {
+    auto raw = sum.raw.raw;
+    asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(left.raw.raw), "v"(right.raw.raw));
+    return decltype(sum.raw){raw};
+  }
+#endif
+  return multiply_add(left, right, sum);
+}
+
+template <class T, Mode kMode, Storage kRight, int kRows, int kVectors>
+void multiply_tile(const TileJob& job) {
+  constexpr int64_t kVectorBytes = kLanes<T> * kStoredBytes<T, kRight>;
+  constexpr int64_t kPieceDepth = 16;
+  Vec<T> sums[kRows][kVectors];
+  HWY_UNROLL(24)
+  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec<T>(0);
+  const std::byte* left = job.left;
+  const std::byte* right = job.right;
+  const std::byte* next = job.next;
+  for (int64_t remaining = job.depth; remaining > 0;) {
+    int64_t steps = remaining;
+    if (kMode != Mode::Streamed && next != nullptr) {
+      for (int i = 0; i < kTileRows; ++i) prefetch<2>(next, i * job.next_row_stride_bytes);
+      next += job.next_piece_bytes;
+      steps = HWY_MIN(remaining, kPieceDepth);
+    }
+    remaining -= steps;
+    HWY_UNROLL(2)
+    for (; steps > 0; --steps) {
+      if constexpr (kMode == Mode::Streamed) {
+        prefetch_range<kVectors * kVectorBytes, 2>(right, kPieceDepth * job.right_stride_bytes);
+      }
+      Vec<T> vectors[kVectors];
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) vectors[v] = load<T, kRight>(right + v * kVectorBytes);
+      HWY_UNROLL(6)
+      for (int i = 0; i < kRows; ++i) {
+        const Vec<T> factor(load_one<T>(left + i * job.left_row_stride_bytes));
+        HWY_UNROLL(4)
+        for (int v = 0; v < kVectors; ++v) {
+          sums[i][v] = add_product<kMode>(factor, vectors[v], sums[i][v]);
+        }
+      }
+      left += job.left_depth_stride_bytes;
+      right += job.right_stride_bytes;
+    }
+  }
+  std::byte* const first = job.sums;
+  const int64_t stride = job.sums_stride_bytes;
+  const bool accumulate = job.accumulate;
+  HWY_UNROLL(24)
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    std::byte* to = first + i / kVectors * stride + i % kVectors * sizeof(Vec<T>);
+    const Vec<T> sum = sums[i / kVectors][i % kVectors];
+    store(accumulate ? load<T>(to) + sum : sum, to);
+  }
+}
+
+// The sums of neighbouring lanes of `a`, then of `b`.
+template <class T>
+HWY_INLINE Vec<T> add_neighbours(Vec<T> a, Vec<T> b) {
+  return Vec<T>(hn::ConcatEven(Tag<T>{}, b.raw, a.raw)) +
+         Vec<T>(hn::ConcatOdd(Tag<T>{}, b.raw, a.raw));
+}
+
+// Writes the sum of each vector's lanes, by the same tree for each.
+template <class T, int kCount>
+HWY_INLINE void sum_each(Vec<T> (&vectors)[kCount], T* totals) {
+  int count = kCount;
+  HWY_UNROLL(4)
+  for (int lanes = kLanes<T>; lanes > 1; lanes /= 2) {
+    HWY_UNROLL(8)
+    for (int i = 0; i < (kCount + 1) / 2; ++i) {
+      if (2 * i >= count) break;
+      vectors[i] = add_neighbours(vectors[2 * i], vectors[HWY_MIN(2 * i + 1, count - 1)]);
+    }
+    count = (count + 1) / 2;
+  }
+  for (int i = 0; i < count; ++i) store(vectors[i], totals + i * kLanes<T>);
+}
+
+constexpr int kDotColumns = 4;
+
+template <class T, Storage kRight, int kRows>
+HWY_FLATTEN void multiply_dots(const DotJob& given) {
+  constexpr int64_t kBytes = kStoredBytes<T, kRight>;
+  const DotJob job = given;
+  const int64_t ahead = prefetch_distance(job.depth * kBytes * kDotColumns,
+                                          job.right_stride_bytes * kDotColumns) == 2048
+                            ? HWY_MAX(2048, job.right_stride_bytes * kDotColumns)
+                            : job.right_stride_bytes * kDotColumns * 4;
+  for (int64_t column = 0; column < job.columns; column += kDotColumns) {
+    const int64_t width = HWY_MIN(kDotColumns, job.columns - column);
+    const std::byte* right[kDotColumns];
+    for (int j = 0; j < kDotColumns; ++j) {
+      right[j] = job.right + (column + HWY_MIN(j, width - 1)) * job.right_stride_bytes;
+    }
+    Vec<T> sums[kRows * kDotColumns];
+    HWY_UNROLL(16)
+    for (int i = 0; i < kRows * kDotColumns; ++i) sums[i] = Vec<T>(0);
+    const auto step = [&](int64_t k, auto count) {
+      Vec<T> factors[kRows];
+      for (int i = 0; i < kRows; ++i) {
+        factors[i] = load<T>(job.left + i * job.left_stride_bytes + k * sizeof(T), count);
+      }
+      HWY_UNROLL(4)
+      for (int j = 0; j < kDotColumns; ++j) {
+        prefetch<2>(right[j] + k * kBytes, ahead);
+        const Vec<T> vector = load<T, kRight>(right[j] + k * kBytes, count);
+        for (int i = 0; i < kRows; ++i) {
+          sums[i * kDotColumns + j] = multiply_add(factors[i], vector, sums[i * kDotColumns + j]);
+        }
+      }
+    };
+    int64_t k = 0;
+    for (; k + kLanes<T> <= job.depth; k += kLanes<T>) step(k, Whole{});
+    if (k < job.depth) step(k, job.depth - k);
+
+    T totals[kRows * kDotColumns + kLanes<T>];
+    sum_each(sums, totals);
+    for (int i = 0; i < kRows; ++i) {
+      T* to = reinterpret_cast<T*>(job.sums + i * job.sums_stride_bytes) + column;
+      const T* from = totals + i * kDotColumns;
+      if (width == kDotColumns && !job.accumulate) {
+        std::memcpy(to, from, kDotColumns * sizeof(T));
+        continue;
+      }
+      // Integers wrap.
+      using Term = std::conditional_t<std::is_floating_point_v<T>, T, uint64_t>;
+      for (int j = 0; j < width; ++j) {
+        to[j] = job.accumulate ? static_cast<T>(static_cast<Term>(to[j]) + from[j]) : from[j];
+      }
+    }
+  }
+}
+
+template <class T>
+void blend(std::byte* sums, int64_t stride_bytes, const std::byte* addend,
+           int64_t addend_stride_bytes, int64_t rows, int64_t columns, double alpha, double beta) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes<T>) {
+      const int64_t offset = column * sizeof(T);
+      std::byte* sum = sums + row * stride_bytes + offset;
+      if (addend == nullptr) {
+        store(Vec<T>(alpha) * load<T>(sum), sum);
+        continue;
+      }
+      const Vec<T> term = load<T>(addend + row * addend_stride_bytes + offset,
+                                  HWY_MIN(kLanes<T>, columns - column));
+      store(multiply_add(Vec<T>(alpha), load<T>(sum), Vec<T>(beta) * term), sum);
+    }
+  }
+}
+
+double spin(int64_t rounds) {
+  constexpr int kChains = 12;  // enough to hide the latency on every unit
+  const Vec<float> factor(0.5 + 0.25 / static_cast<double>(rounds));
+  Vec<float> chains[kChains];
+  for (int i = 0; i < kChains; ++i) chains[i] = Vec<float>(i);
+  for (int64_t round = 0; round < rounds; ++round) {
+    HWY_UNROLL(12)
+    for (int i = 0; i < kChains; ++i) chains[i] = multiply_add(chains[i], factor, factor);
+  }
+  for (int i = 1; i < kChains; ++i) chains[0] = chains[0] + chains[i];
+  // The result depends on the chains, so that they are computed.
+  return first_lane(chains[0]) > 0 ? 2.0 * kChains * kLanes<float> * static_cast<double>(rounds)
+                                   : 0;
+}
+
+template <class T, Mode kMode, Storage kRight, int kRows, size_t... kIndex>
+constexpr TileKernels<kRows> tile_table(std::index_sequence<kIndex...> /*tiles*/) {
+  TileKernels<kRows> table{};
+  ((table[kIndex / kTileVectors][kIndex % kTileVectors] =
+        &multiply_tile<T, kMode, kRight, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>),
+   ...);
+  return table;
+}
+
+template <class T, Mode kMode, Storage kRight, int kRows>
+constexpr TileKernels<kRows> tile_table() {
+  return tile_table<T, kMode, kRight, kRows>(std::make_index_sequence<kRows * kTileVectors>{});
+}
+
+template <class T, Storage kRight>
+constexpr void add_unpacked_kernels(GemmKernels& kernels) {
+  kernels.streamed[static_cast<int>(kRight)] = tile_table<T, Mode::Streamed, kRight, kFewRows>();
+  kernels.dot[static_cast<int>(kRight)] = {
+      &multiply_dots<T, kRight, 1>, &multiply_dots<T, kRight, 2>, &multiply_dots<T, kRight, 3>,
+      &multiply_dots<T, kRight, 4>};
+}
+
+template <class T>
+constexpr GemmKernels make_gemm_kernels() {
+  GemmKernels kernels{};
+  kernels.lanes = kLanes<T>;
+  kernels.tile_vectors = kTileVectors;
+  kernels.packed = tile_table<T, Mode::Packed, Storage::Native, kTileRows>();
+  kernels.blend = &blend<T>;
+  add_unpacked_kernels<T, Storage::Native>(kernels);
+  if constexpr (std::is_same_v<T, float>) {
+    add_unpacked_kernels<T, Storage::F16>(kernels);
+    add_unpacked_kernels<T, Storage::BF16>(kernels);
+    if constexpr (kAvx512) {
+      kernels.paired = tile_table<T, Mode::Paired, Storage::Native, kTileRows>();
+    }
+  }
+  return kernels;
+}
+
+constexpr std::array kGemmKernels = {make_gemm_kernels<float>(), make_gemm_kernels<double>(),
+                                     make_gemm_kernels<int32_t>(), make_gemm_kernels<int64_t>()};
+
+}  // namespace
+}  // namespace stridewise::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace stridewise::cpu {
+
+const GemmKernels& gemm_kernels(InstructionSet set, DType compute) {
+  const int index = (is_float(compute) ? 0 : 2) + (size_of(compute) == 8 ? 1 : 0);
+  return (*SW_FOR_INSTRUCTION_SET(set, kGemmKernels))[index];
+}
+
+double spin_multiply_adds(InstructionSet set, int64_t rounds) {
+  return SW_FOR_INSTRUCTION_SET(set, spin)(rounds);
+}
+
+}  // namespace stridewise::cpu
+#endif

@@ -1,0 +1,254 @@
+// The vector kernels, as the rest of the CPU back end sees them. Only this folder knows Highway.
+//
+// A kernel works on rows whose elements are adjacent, at any alignment, and touches no byte outside
+// them unless it says so.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "backends/cpu/machine.h"
+#include "engines/formula.h"
+
+namespace stridewise::cpu {
+
+// How a kernel finds the values of its compute type in memory.
+enum class Storage : uint8_t {
+  Native,
+  F16,    // for f32 alone
+  BF16,   // likewise
+  Splat,  // one native value stands for the whole row
+};
+
+// Other dtypes pass through a tile of the compute type.
+constexpr std::optional<Storage> storage_of(DType dtype, DType compute) {
+  if (dtype == compute) return Storage::Native;
+  if (compute != DType::F32 || !is_half(dtype)) return std::nullopt;
+  return dtype == DType::F16 ? Storage::F16 : Storage::BF16;
+}
+
+// How far ahead of its accesses a kernel prefetches rows of `row_bytes`. Hardware prefetchers stop
+// at every 4 KiB page and follow no gaps, which costs a quarter of the bandwidth on Skylake.
+constexpr int64_t prefetch_distance(int64_t row_bytes, int64_t row_stride_bytes) {
+  constexpr int64_t kBytes = 2048;
+  if (row_bytes > kBytes || row_stride_bytes == row_bytes) return kBytes;
+  int64_t rows = 1;
+  while (rows < 16 && rows * row_bytes < kBytes) rows *= 2;
+  return rows * row_stride_bytes;
+}
+
+struct Operand {
+  std::byte* data;
+  int64_t row_stride_bytes;
+  int64_t prefetch_bytes;
+  Storage storage;
+};
+
+// --- Moving and converting
+
+// Strides are between rows. A transposition's rows and columns are those of its destination.
+using MoveKernel = void (*)(std::byte* to, int64_t to_stride_bytes, const std::byte* from,
+                            int64_t from_stride_bytes, int64_t rows, int64_t columns);
+
+struct MoveKernels {
+  int64_t vector_bytes;
+  std::array<std::array<MoveKernel, kDTypeCount>, kDTypeCount> convert;  // [to][from]
+  std::array<MoveKernel, kDTypeCount> transpose;
+};
+
+const MoveKernels& move_kernels(InstructionSet set);
+
+// --- Map
+
+// The operands are the outputs, then the inputs.
+using MapKernel = void (*)(const Operand* operands, int64_t rows, int64_t columns);
+
+MapKernel map_kernel(InstructionSet set, const Formula& formula, DType compute);
+
+// --- Rows
+
+struct RowsJob {
+  const Operand* operands;  // the output, then the inputs
+  const double* scalars;
+  int64_t rows;
+  int64_t columns;
+  int64_t visible;       // columns of the first row; clamped to the row
+  int64_t visible_step;  // from row to row
+  std::byte* kept;       // room for a row of the compute type, and a vector more
+};
+
+struct RowsKernel {
+  void (*run)(const RowsJob& job);
+  bool keeps;  // whether it uses RowsJob::kept
+};
+
+RowsKernel rows_kernel(InstructionSet set, const Formula& formula, DType compute);
+
+// --- Reduce
+//
+// Both kernels merge in one order, a complete binary tree in which absent leaves are the identity.
+// With n lanes, element r is in lane r % n. Each lane's elements are merged first, neighbours
+// before others, and then the lanes likewise.
+
+inline constexpr int64_t kMaxFoldLength = 4096;
+inline constexpr int kFoldRadix = 8;
+
+struct FoldFormat {
+  Storage storage;
+  bool states;  // the input is the states of an earlier fold, and not elements
+  int64_t plane_stride_bytes;
+  int64_t prefetch_bytes;
+};
+
+// Room for whole vectors in each plane.
+struct States {
+  std::byte* data;
+  int64_t plane_stride_bytes;
+};
+
+struct FoldRow {
+  const std::byte* data;  // null if absent
+  int64_t position;
+};
+
+struct ReduceKernels {
+  // One state for each row.
+  void (*along)(const FoldFormat& format, const std::byte* data, int64_t row_stride_bytes,
+                int64_t rows, int64_t length, int64_t first_position, const States& result);
+  // One state for each column of kFoldRadix rows: three levels of the tree.
+  void (*across)(const FoldFormat& format, const FoldRow* rows, int64_t width,
+                 const States& result);
+  // Leaves the results in the first plane.
+  void (*finish)(const States& states, int64_t width);
+};
+
+ReduceKernels reduce_kernels(InstructionSet set, const Formula& formula, DType compute);
+
+// --- Matrix products
+
+inline constexpr int kTileRows = 6;
+inline constexpr int kFewRows = 4;
+inline constexpr int kMaxTileVectors = 4;
+
+// sums[i][j] (+)= the sum over k of left(i, k) * right[k][j], for whole vectors of j. The terms are
+// added in order, so a sum's bits do not depend on the shape of the tile.
+struct TileJob {
+  const std::byte* left;  // of the compute type
+  int64_t left_row_stride_bytes;
+  int64_t left_depth_stride_bytes;
+  const std::byte* right;
+  int64_t right_stride_bytes;
+  std::byte* sums;
+  int64_t sums_stride_bytes;
+  int64_t depth;
+  bool accumulate;
+  // Memory to fetch meanwhile, if not null: a piece of kTileRows rows for each 16 steps of k.
+  const std::byte* next = nullptr;
+  int64_t next_row_stride_bytes = 0;
+  int64_t next_piece_bytes = 0;
+};
+
+// sums[i][j] (+)= the dot product of left's row i and right's row j. Its bits do not depend on the
+// numbers of rows and columns.
+struct DotJob {
+  const std::byte* left;  // of the compute type
+  int64_t left_stride_bytes;
+  const std::byte* right;
+  int64_t right_stride_bytes;
+  std::byte* sums;
+  int64_t sums_stride_bytes;
+  int64_t columns;
+  int64_t depth;
+  bool accumulate;
+};
+
+template <int kRows>
+using TileKernels = std::array<std::array<void (*)(const TileJob&), kMaxTileVectors>, kRows>;
+
+// Tables go by [storage of right][rows - 1][vectors - 1].
+struct GemmKernels {
+  int64_t lanes;
+  int64_t tile_vectors;  // as many as the registers hold
+  TileKernels<kTileRows> packed;
+  // Each lane of both operands is two bf16 values, adjacent along k. AVX-512 with BF16 alone.
+  TileKernels<kTileRows> paired;
+  // These prefetch the right operand, which is the caller's memory.
+  std::array<TileKernels<kFewRows>, 3> streamed;
+  std::array<std::array<void (*)(const DotJob&), kFewRows>, 3> dot;
+  // sums = alpha * sums + beta * addend over whole vectors. The addend is native, or null.
+  void (*blend)(std::byte* sums, int64_t stride_bytes, const std::byte* addend,
+                int64_t addend_stride_bytes, int64_t rows, int64_t columns, double alpha,
+                double beta);
+};
+
+const GemmKernels& gemm_kernels(InstructionSet set, DType compute);
+
+// Multiplies and adds in registers alone. Returns the number of f32 operations that it did.
+double spin_multiply_adds(InstructionSet set, int64_t rounds);
+
+// --- Attention
+//
+// A bias is added to the scaled scores, and -inf in it hides a key. Hidden keys get the weight -0,
+// which no other key has.
+
+// Each query of a tile is one lane of `vectors` vectors. Rows are `stride` values apart.
+template <class T>
+struct QueryTile {
+  int64_t vectors;
+  int64_t stride;
+  int64_t value_width;
+  T* scores;  // a row for each key of a block
+  T* peak;
+  T* total;
+  T* sums;  // a row for each column of the values
+};
+
+enum class MaskKind { None, Flags, Additive };
+
+template <class T>
+struct AttentionKernels {
+  // Turns a block of the mask into a bias in which each query sees only keys in [first, last].
+  // Returns whether any key is visible.
+  bool (*make_bias)(const QueryTile<T>& tile, T* mask, MaskKind kind, int64_t keys, const T* first,
+                    const T* last);
+  // Turns scores into weights, and rescales the sums to the new peak. The bias may be null.
+  void (*weigh_block)(const QueryTile<T>& tile, const T* bias, int64_t keys, T scale);
+  // Adds weights times values to the sums as the packed kernel does, but passes over hidden keys.
+  void (*add_visible)(const QueryTile<T>& tile, const std::byte* values, int64_t key_stride_bytes,
+                      int64_t column_stride_bytes, int64_t keys);
+  // Divides the sums by the totals. Returns whether all are finite.
+  bool (*normalise)(const QueryTile<T>& tile);
+  // Turns one query's scores, with room for whole vectors, into weights. Returns peak and total.
+  std::array<T, 2> (*weigh_row)(T* scores, const T* bias, int64_t keys, T scale);
+};
+
+template <class T>
+const AttentionKernels<T>& attention_kernels(InstructionSet set);
+
+// --- Select
+
+struct Mass {
+  double weight;
+  int64_t count;
+};
+
+inline constexpr int64_t kSelectPadding = 64;
+
+// Counts are multiples of kSelectPadding.
+template <class T>
+struct SelectKernels {
+  T (*peak)(const T* values, int64_t count);  // NaN if there is one
+  // The first index from `start` whose value is neither below `low` nor above `high`, or `count`.
+  int64_t (*find)(const T* values, int64_t start, int64_t count, T low, T high);
+  // weights = exp((values - peak) * factor)
+  void (*weigh)(const T* values, int64_t count, T peak, T factor, T* weights);
+  // Of the weights that reach `least`.
+  Mass (*mass)(const T* weights, int64_t count, T least);
+};
+
+template <class T>
+const SelectKernels<T>& select_kernels(InstructionSet set);
+
+}  // namespace stridewise::cpu

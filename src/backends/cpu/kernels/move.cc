@@ -1,0 +1,287 @@
+// Kernels that copy, convert and transpose.
+
+#include "backends/cpu/kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/move.cc"
+#include <hwy/foreach_target.h>
+
+#include <bit>
+#include <tuple>
+
+#include "backends/cpu/kernels/storage-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace stridewise::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kVectorBytes = kLanes<uint8_t>;
+
+// The 16-bit floats reach the other dtypes through f32.
+template <DType kDType>
+using Element =
+    std::tuple_element_t<static_cast<int>(kDType),
+                         std::tuple<uint8_t, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t,
+                                    uint32_t, uint64_t, float, float, float, double>>;
+
+template <int64_t kBytes>
+using Unsigned = std::tuple_element_t<std::bit_width(uint64_t{kBytes}) - 1,
+                                      std::tuple<uint8_t, uint16_t, uint32_t, uint64_t>>;
+
+// --- Copying
+
+HWY_FLATTEN void copy_bytes(std::byte* to, int64_t to_stride, const std::byte* from,
+                            int64_t from_stride, int64_t rows, int64_t bytes) {
+  Operand source{const_cast<std::byte*>(from), 0, prefetch_distance(bytes, from_stride), {}};
+  Operand target{to, 0, prefetch_distance(bytes, to_stride), {}};
+  for (int64_t row = 0; row < rows; ++row, source.data += from_stride, target.data += to_stride) {
+    for_each_block<uint8_t>(bytes, [&](int64_t column, auto vectors, auto count) {
+      Vec<uint8_t> block[vectors()];
+      load_block(source, column, count, block);
+      store_block(block, target, column, count);
+    });
+  }
+}
+
+template <int64_t kBytes>
+void copy(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
+          int64_t rows, int64_t columns) {
+  copy_bytes(to, to_stride, from, from_stride, rows, columns * kBytes);
+}
+
+// --- Converting
+
+// Toward zero. As on x86, NaN and values out of range give the lowest integer.
+template <class Integer, class Real>
+Integer truncated(Real x) {
+  constexpr Real kLimit = -static_cast<Real>(std::numeric_limits<Integer>::min());
+  return static_cast<Integer>((x >= -kLimit) & (x < kLimit) ? x : -kLimit);
+}
+
+// Rounds to odd: an inexact result gets its last bit set. A later rounding to fewer bits then gives
+// what rounding the original would.
+template <class From>
+float rounded_to_odd(From x) {
+  if constexpr (std::is_integral_v<From> && sizeof(From) == 8) {
+    // Beyond 2^53, folding the lowest bits into one makes the value fit a double.
+    constexpr From kLow = 0x7FF;
+    const From folded = (x & ~kLow) | ((x & kLow) != 0 ? kLow + 1 : 0);
+    return rounded_to_odd(
+        static_cast<double>(std::abs(static_cast<double>(x)) < 0x1p53 ? x : folded));
+  } else {
+    const auto exact = static_cast<double>(x);
+    const auto nearest = static_cast<float>(exact);
+    const uint32_t toward_zero =
+        std::bit_cast<uint32_t>(nearest) - (std::abs(double{nearest}) > std::abs(exact) ? 1 : 0);
+    return std::bit_cast<float>(toward_zero | (double{nearest} != exact ? 1 : 0));
+  }
+}
+
+template <DType kTo, DType kFrom>
+Element<kTo> converted(Element<kFrom> x) {
+  using To = Element<kTo>;
+  if constexpr (kTo == DType::Bool || kFrom == DType::Bool) {
+    return x != 0 ? 1 : 0;
+  } else if constexpr (is_half(kTo) && size_of(kFrom) > 2) {
+    return rounded_to_odd(x);
+  } else if constexpr (is_float(kTo) || !is_float(kFrom)) {
+    return static_cast<To>(x);
+  } else if constexpr (kTo == DType::U64) {
+    using From = Element<kFrom>;
+    const bool high = x >= From{0x1p63};
+    return static_cast<To>(truncated<int64_t>(high ? x - From{0x1p64} : x));
+  } else {
+    using Wide = std::conditional_t<compute_type(kTo) == DType::I64, int64_t, int32_t>;
+    return static_cast<To>(truncated<Wide>(x));
+  }
+}
+
+// The compiler vectorises this loop for each target. A half here is held as f32.
+template <DType kTo, DType kFrom>
+HWY_NOINLINE HWY_FLATTEN void convert_plain(std::byte* to, int64_t to_stride, const std::byte* from,
+                                            int64_t from_stride, int64_t rows, int64_t columns) {
+  using From = Element<kFrom>;
+  for (int64_t row = 0; row < rows; ++row, to += to_stride, from += from_stride) {
+    for (int64_t i = 0; i < columns; ++i) {
+      store_one(converted<kTo, kFrom>(load_one<From>(from + i * sizeof(From))),
+                to + i * sizeof(Element<kTo>));
+    }
+  }
+}
+
+template <DType kTo, DType kFrom>
+HWY_NOINLINE HWY_FLATTEN void convert_floats(std::byte* to, int64_t to_stride,
+                                             const std::byte* from, int64_t from_stride,
+                                             int64_t rows, int64_t columns) {
+  Operand source{const_cast<std::byte*>(from), 0,
+                 prefetch_distance(columns * size_of(kFrom), from_stride),
+                 *storage_of(kFrom, DType::F32)};
+  Operand target{to, 0, prefetch_distance(columns * size_of(kTo), to_stride),
+                 *storage_of(kTo, DType::F32)};
+  for (int64_t row = 0; row < rows; ++row, source.data += from_stride, target.data += to_stride) {
+    for_each_block<float>(columns, [&](int64_t column, auto vectors, auto count) {
+      Vec<float> block[vectors()];
+      load_block(source, column, count, block);
+      store_block(block, target, column, count);
+    });
+  }
+}
+
+struct Leg {
+  MoveKernel kernel;
+  int64_t element_bytes;
+};
+
+HWY_NOINLINE void through_floats(Leg second, Leg first, std::byte* to, int64_t to_stride,
+                                 const std::byte* from, int64_t from_stride, int64_t rows,
+                                 int64_t columns) {
+  constexpr int64_t kPiece = 512;
+  alignas(kCacheLineBytes) std::byte floats[kPiece * sizeof(float)];
+  for (int64_t row = 0; row < rows; ++row, to += to_stride, from += from_stride) {
+    for (int64_t i = 0; i < columns; i += kPiece) {
+      const int64_t count = HWY_MIN(kPiece, columns - i);
+      first.kernel(floats, 0, from + i * first.element_bytes, 0, 1, count);
+      second.kernel(to + i * second.element_bytes, 0, floats, 0, 1, count);
+    }
+  }
+}
+
+template <DType kTo, DType kFrom>
+void convert_half(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
+                  int64_t rows, int64_t columns) {
+  if constexpr (is_half(kFrom)) {
+    through_floats({&convert_plain<kTo, DType::F32>, size_of(kTo)},
+                   {&convert_floats<DType::F32, kFrom>, 2}, to, to_stride, from, from_stride, rows,
+                   columns);
+  } else {
+    through_floats({&convert_floats<kTo, DType::F32>, 2},
+                   {&convert_plain<DType::F16, kFrom>, size_of(kFrom)}, to, to_stride, from,
+                   from_stride, rows, columns);
+  }
+}
+
+template <DType kTo, DType kFrom>
+constexpr MoveKernel converter() {
+  if constexpr (kTo == kFrom) {
+    return &copy<size_of(kTo)>;
+  } else if constexpr (compute_type(kTo) == DType::F32 && compute_type(kFrom) == DType::F32) {
+    return &convert_floats<kTo, kFrom>;
+  } else if constexpr (is_half(kTo) || is_half(kFrom)) {
+    return &convert_half<kTo, kFrom>;
+  } else {
+    return &convert_plain<kTo, kFrom>;
+  }
+}
+
+// --- Transposing
+
+// The even, or odd, 128-bit blocks of `a` and then of `b`.
+template <bool kOdd, class T>
+HWY_INLINE Vec<T> alternate_blocks(Vec<T> a, Vec<T> b) {
+#if HWY_TARGET == HWY_AVX3
+  return decltype(a.raw){_mm512_shuffle_i64x2(a.raw.raw, b.raw.raw, kOdd ? 0xDD : 0x88)};
+#else
+  return kOdd ? hn::ConcatUpperUpper(Tag<T>{}, b.raw, a.raw)
+              : hn::ConcatLowerLower(Tag<T>{}, b.raw, a.raw);
+#endif
+}
+
+// Transposes a square of one vector by as many rows, in registers: within 128-bit blocks first, and
+// then the blocks. Every cache line is read once and written once, whatever the strides.
+template <class T>
+HWY_INLINE void transpose_square(const auto& load_row, const auto& store_row) {
+  constexpr int kSide = 16 / sizeof(T);
+  constexpr int kBlocks = kVectorBytes / 16;
+  Vec<T> rows[kBlocks][kSide];
+  HWY_UNROLL(4)
+  for (int block = 0; block < kBlocks; ++block) {
+    Vec<T>(&group)[kSide] = rows[block];
+    HWY_UNROLL(16)
+    for (int i = 0; i < kSide; ++i) group[i] = load_row(block * kSide + i);
+    HWY_UNROLL(4)
+    for (int round = 1; round < kSide; round *= 2) {
+      Vec<T> next[kSide];
+      HWY_UNROLL(8)
+      for (int i = 0; i < kSide / 2; ++i) {
+        next[2 * i] = hn::InterleaveLower(Tag<T>{}, group[i].raw, group[i + kSide / 2].raw);
+        next[2 * i + 1] = hn::InterleaveUpper(Tag<T>{}, group[i].raw, group[i + kSide / 2].raw);
+      }
+      HWY_UNROLL(16)
+      for (int i = 0; i < kSide; ++i) group[i] = next[i];
+    }
+  }
+  HWY_UNROLL(16)
+  for (int i = 0; i < kSide; ++i) {
+    Vec<T> group[kBlocks];
+    for (int block = 0; block < kBlocks; ++block) group[block] = rows[block][i];
+    for (int round = 1; round < kBlocks; round *= 2) {
+      Vec<T> next[kBlocks];
+      for (int pair = 0; pair < kBlocks / 2; ++pair) {
+        next[pair] = alternate_blocks<false>(group[2 * pair], group[2 * pair + 1]);
+        next[pair + kBlocks / 2] = alternate_blocks<true>(group[2 * pair], group[2 * pair + 1]);
+      }
+      for (int block = 0; block < kBlocks; ++block) group[block] = next[block];
+    }
+    for (int block = 0; block < kBlocks; ++block) store_row(block * kSide + i, group[block]);
+  }
+}
+
+template <class T>
+HWY_FLATTEN void transpose(std::byte* to, int64_t to_stride, const std::byte* from,
+                           int64_t from_stride, int64_t rows, int64_t columns) {
+  constexpr int64_t kSide = kLanes<T>;
+  for (int64_t column = 0; column < columns; column += kSide) {
+    for (int64_t row = 0; row < rows; row += kSide) {
+      const std::byte* source = from + column * from_stride + row * sizeof(T);
+      std::byte* target = to + row * to_stride + column * sizeof(T);
+      const int64_t height = HWY_MIN(kSide, rows - row);
+      const int64_t width = HWY_MIN(kSide, columns - column);
+      if (height == kSide && width == kSide) {
+        transpose_square<T>(
+            [&](int i) {
+              prefetch<2>(source, (i + kSide) * from_stride);
+              return load<T>(source + i * from_stride);
+            },
+            [&](int i, Vec<T> x) {
+              prefetch<2>(target, i * to_stride + kCacheLineBytes);
+              store(x, target + i * to_stride);
+            });
+        continue;
+      }
+      Vec<T> edge[kSide];
+      for (int i = 0; i < kSide; ++i) {
+        edge[i] = i < width ? load<T>(source + i * from_stride, height) : Vec<T>(0);
+      }
+      transpose_square<T>([&](int i) { return edge[i]; }, [&](int i, Vec<T> x) { edge[i] = x; });
+      for (int i = 0; i < height; ++i) store(edge[i], target + i * to_stride, width);
+    }
+  }
+}
+
+template <DType kTo, size_t... kFrom>
+constexpr std::array<MoveKernel, kDTypeCount> converters(std::index_sequence<kFrom...> /*all*/) {
+  return {converter<kTo, static_cast<DType>(kFrom)>()...};
+}
+
+template <size_t... kIndex>
+constexpr MoveKernels make_move_kernels(std::index_sequence<kIndex...> all) {
+  return {kVectorBytes,
+          {converters<static_cast<DType>(kIndex)>(all)...},
+          {&transpose<Unsigned<kDTypeSizes[kIndex]>>...}};
+}
+
+constexpr MoveKernels kMoveKernels = make_move_kernels(std::make_index_sequence<kDTypeCount>{});
+
+}  // namespace
+}  // namespace stridewise::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace stridewise::cpu {
+
+const MoveKernels& move_kernels(InstructionSet set) {
+  return *SW_FOR_INSTRUCTION_SET(set, kMoveKernels);
+}
+
+}  // namespace stridewise::cpu
+#endif

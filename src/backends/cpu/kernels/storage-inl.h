@@ -1,0 +1,249 @@
+// Loads and stores of vectors, widening and narrowing the 16-bit floats. Included once for each
+// target.
+
+#if defined(SW_STORAGE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SW_STORAGE_INL_H_
+#undef SW_STORAGE_INL_H_
+#else
+#define SW_STORAGE_INL_H_
+#endif
+
+#include <cstring>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace stridewise::cpu::HWY_NAMESPACE {
+
+inline constexpr int64_t kCacheLineBytes = 64;
+
+// A count of lanes is either this, or a number up to a whole vector. Missing lanes load as zero.
+struct Whole {};
+
+template <Storage kStorage>
+using StorageTag = std::integral_constant<Storage, kStorage>;
+
+template <class T, Storage kStorage>
+inline constexpr int64_t kStoredBytes = kStorage == Storage::Native ? sizeof(T) : 2;
+
+// The address need not be valid.
+template <int kLocality = 3>
+HWY_INLINE void prefetch(const std::byte* base, int64_t offset_bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave its object
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset_bytes),
+                     0, kLocality);
+}
+
+template <int64_t kBytes, int kLocality = 3>
+HWY_INLINE void prefetch_range(const std::byte* base, int64_t offset_bytes) {
+  HWY_UNROLL(8)
+  for (int64_t i = 0; i < kBytes; i += kCacheLineBytes) prefetch<kLocality>(base, offset_bytes + i);
+}
+
+template <class T>
+HWY_INLINE T load_one(const std::byte* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+template <class T>
+HWY_INLINE void store_one(T value, std::byte* to) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> load_lanes(D tag, const std::byte* from, Whole /*count*/) {
+  return hn::LoadU(tag, reinterpret_cast<const hn::TFromD<D>*>(from));
+}
+template <class D>
+HWY_INLINE void store_lanes(hn::Vec<D> lanes, D tag, std::byte* to, Whole /*count*/) {
+  hn::StoreU(lanes, tag, reinterpret_cast<hn::TFromD<D>*>(to));
+}
+
+// Only AVX-512 promises that masked lanes cannot fault.
+template <class D>
+HWY_INLINE hn::Vec<D> load_lanes(D tag, const std::byte* from, int64_t count) {
+  using Lane = hn::TFromD<D>;
+  if constexpr (kAvx512) {
+    return hn::MaskedLoad(hn::FirstN(tag, count), tag, reinterpret_cast<const Lane*>(from));
+  } else {
+    Lane lanes[hn::MaxLanes(D{})] = {};
+    if (count == std::ssize(lanes)) return load_lanes(tag, from, Whole{});
+    std::memcpy(lanes, from, count * sizeof(Lane));
+    return hn::LoadU(tag, lanes);
+  }
+}
+template <class D>
+HWY_INLINE void store_lanes(hn::Vec<D> vector, D tag, std::byte* to, int64_t count) {
+  using Lane = hn::TFromD<D>;
+  if constexpr (kAvx512) {
+    hn::BlendedStore(vector, hn::FirstN(tag, count), tag, reinterpret_cast<Lane*>(to));
+  } else {
+    Lane lanes[hn::MaxLanes(D{})];
+    if (count == std::ssize(lanes)) return store_lanes(vector, tag, to, Whole{});
+    hn::StoreU(vector, tag, lanes);
+    std::memcpy(to, lanes, count * sizeof(Lane));
+  }
+}
+
+// Highway's own conversions are not exact on every target and release, so only the x86 f16
+// instructions are used as they are.
+using HalfTag = hn::Rebind<uint16_t, Tag<float>>;
+using Halves = hn::Vec<HalfTag>;
+using Bits = Vec<uint32_t>;
+
+HWY_INLINE Bits bits_of(Vec<float> x) { return hn::BitCast(Tag<uint32_t>{}, x.raw); }
+HWY_INLINE Vec<float> float_of(Bits bits) { return hn::BitCast(Tag<float>{}, bits.raw); }
+
+// Each lane is below 2^16.
+HWY_INLINE Halves low_halves(Bits bits) {
+  if constexpr (kAvx512) return hn::TruncateTo(HalfTag{}, bits.raw);
+  return hn::DemoteTo(HalfTag{}, hn::BitCast(Tag<int32_t>{}, bits.raw));
+}
+
+HWY_INLINE Vec<float> widen(Halves halves, StorageTag<Storage::BF16> /*format*/) {
+  return float_of(hn::ShiftLeft<16>(hn::PromoteTo(Tag<uint32_t>{}, halves)));
+}
+
+// To nearest even: half a unit is added, less one unless the last bit that stays is odd.
+HWY_INLINE Halves narrow(Vec<float> x, StorageTag<Storage::BF16> /*format*/) {
+  const Bits bits = bits_of(x);
+  const Condition<uint32_t> odd{hn::TestBit(bits.raw, Bits(0x10000).raw)};
+  const Vec<float> rounded = float_of(bits + select(odd, Bits(0x8000), Bits(0x7FFF)));
+  const Vec<float> nan(std::numeric_limits<float>::quiet_NaN());
+  return low_halves(hn::ShiftRight<16>(bits_of(select(equal(x, x), rounded, nan)).raw));
+}
+
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+
+HWY_INLINE Vec<float> widen(Halves halves, StorageTag<Storage::F16> /*format*/) {
+  return hn::PromoteTo(Tag<float>{}, hn::BitCast(hn::Rebind<hwy::float16_t, HalfTag>{}, halves));
+}
+HWY_INLINE Halves narrow(Vec<float> x, StorageTag<Storage::F16> /*format*/) {
+  return hn::BitCast(HalfTag{}, hn::DemoteTo(hn::Rebind<hwy::float16_t, HalfTag>{}, x.raw));
+}
+
+#else
+
+// The exponent biases of f32 and f16 differ by 112, and their fractions by 13 bits.
+HWY_INLINE Vec<float> widen(Halves halves, StorageTag<Storage::F16> /*format*/) {
+  const Bits bits = hn::PromoteTo(Tag<uint32_t>{}, halves);
+  const Bits magnitude = hn::And(bits.raw, Bits(0x7FFF).raw);
+  const Bits rebias = select(magnitude < Bits(0x7C00), Bits(112 << 23), Bits(224 << 23));
+  const Bits normal = Bits(hn::ShiftLeft<13>(magnitude.raw)) + rebias;
+  // At 0.5 the spacing of f32 is that of the f16 denormals.
+  const Vec<float> half(0.5);
+  const Bits denormal = bits_of(float_of(bits_of(half) + magnitude) - half);
+  const Bits sign = hn::ShiftLeft<16>((bits - magnitude).raw);
+  return float_of(sign + select(magnitude < Bits(0x400), denormal, normal));
+}
+
+HWY_INLINE Halves narrow(Vec<float> x, StorageTag<Storage::F16> /*format*/) {
+  const Vec<float> magnitude = at_most(abs(x), Vec<float>(65536));
+  const Bits bits = bits_of(magnitude);
+  const Bits odd = hn::And(hn::ShiftRight<13>(bits.raw), Bits(1).raw);
+  const Bits normal = hn::ShiftRight<13>((bits - Bits(112 << 23) + Bits(0xFFF) + odd).raw);
+  const Vec<float> half(0.5);
+  const Bits denormal = bits_of(magnitude + half) - bits_of(half);
+  const Bits finite = select(bits < Bits(113 << 23), denormal, normal);
+  const Bits sign = hn::And(hn::ShiftRight<16>(bits_of(x).raw), Bits(0x8000).raw);
+  return low_halves(sign + select(Bits(0x7F800000) < bits, Bits(0x7E00), finite));
+}
+
+#endif
+
+template <class T, Storage kStorage = Storage::Native, class Count = Whole>
+HWY_INLINE Vec<T> load(const std::byte* from, Count count = {}) {
+  if constexpr (kStorage == Storage::Native) {
+    return load_lanes(Tag<T>{}, from, count);
+  } else {
+    return widen(load_lanes(HalfTag{}, from, count), StorageTag<kStorage>{});
+  }
+}
+template <Storage kStorage = Storage::Native, class T, class Count = Whole>
+HWY_INLINE void store(Vec<T> x, std::byte* to, Count count = {}) {
+  if constexpr (kStorage == Storage::Native) {
+    store_lanes(x.raw, Tag<T>{}, to, count);
+  } else {
+    store_lanes(narrow(x, StorageTag<kStorage>{}), HalfTag{}, to, count);
+  }
+}
+
+template <class T>
+requires std::is_arithmetic_v<T> HWY_INLINE Vec<T> load(const T* from) {
+  return hn::LoadU(Tag<T>{}, from);
+}
+template <class T>
+HWY_INLINE void store(Vec<T> x, T* to) {
+  hn::StoreU(x.raw, Tag<T>{}, to);
+}
+
+// Calls `body` with the tag of a storage other than Splat.
+template <class T, class Body>
+HWY_INLINE void with_storage(Storage storage, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (storage == Storage::BF16) return body(StorageTag<Storage::BF16>{});
+    if (storage == Storage::F16) return body(StorageTag<Storage::F16>{});
+  }
+  body(StorageTag<Storage::Native>{});
+}
+
+// One kernel serves every dtype by branching around the loads and stores of a block of vectors.
+inline constexpr int kBlockVectors = 4;
+
+template <class T, int kVectors, class Count>
+HWY_INLINE void load_block(const Operand& operand, int64_t column, Count count,
+                           Vec<T> (&block)[kVectors]) {
+  if (operand.storage == Storage::Splat) {
+    const Vec<T> value(load_one<T>(operand.data));
+    for (Vec<T>& vector : block) vector = value;
+    return;
+  }
+  with_storage<T>(operand.storage, [&](auto storage) {
+    constexpr int64_t kBytes = kStoredBytes<T, storage()>;
+    const std::byte* from = operand.data + column * kBytes;
+    prefetch_range<kVectors * kLanes<T> * kBytes>(from, operand.prefetch_bytes);
+    for (int i = 0; i < kVectors; ++i) {
+      block[i] = load<T, storage()>(from + i * kLanes<T> * kBytes, count);
+    }
+  });
+}
+
+template <class T, int kVectors, class Count>
+HWY_INLINE void store_block(const Vec<T> (&block)[kVectors], const Operand& operand, int64_t column,
+                            Count count) {
+  with_storage<T>(operand.storage, [&](auto storage) {
+    constexpr int64_t kBytes = kStoredBytes<T, storage()>;
+    std::byte* to = operand.data + column * kBytes;
+    prefetch_range<kVectors * kLanes<T> * kBytes>(to, operand.prefetch_bytes);
+    for (int i = 0; i < kVectors; ++i) {
+      store<storage()>(block[i], to + i * kLanes<T> * kBytes, count);
+    }
+  });
+}
+
+// Calls body(column, vectors, count) on whole blocks, then on single vectors for the rest.
+template <class T, class Body>
+HWY_INLINE void for_each_block(int64_t columns, const Body& body) {
+  constexpr int64_t kBlock = kBlockVectors * kLanes<T>;
+  int64_t column = 0;
+  for (; column + kBlock <= columns; column += kBlock) {
+    body(column, std::integral_constant<int, kBlockVectors>{}, Whole{});
+  }
+  for (; column < columns; column += kLanes<T>) {
+    body(column, std::integral_constant<int, 1>{}, HWY_MIN(kLanes<T>, columns - column));
+  }
+}
+
+// function(blocks[0][vector], blocks[1][vector], ...)
+template <class V, size_t kInputs, size_t kVectors, class Function, size_t... kIndex>
+HWY_INLINE auto call_on(const Function& function, const V (&blocks)[kInputs][kVectors], int vector,
+                        std::index_sequence<kIndex...> /*inputs*/) {
+  return function(blocks[kIndex][vector]...);
+}
+
+}  // namespace stridewise::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

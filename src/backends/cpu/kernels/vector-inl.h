@@ -1,0 +1,253 @@
+// The formula vocabulary on Highway's vectors. Included once for each target.
+
+#if defined(SW_VECTOR_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SW_VECTOR_INL_H_
+#undef SW_VECTOR_INL_H_
+#else
+#define SW_VECTOR_INL_H_
+#endif
+
+#include <hwy/highway.h>
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+HWY_BEFORE_NAMESPACE();
+namespace stridewise::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr bool kAvx512 = HWY_TARGET == HWY_AVX3;
+inline constexpr bool kX86 = kAvx512 || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SSE4;
+
+template <class T>
+using Tag = hn::ScalableTag<T>;
+template <class T>
+inline constexpr int64_t kLanes = hn::MaxLanes(Tag<T>{});
+
+template <class T>
+struct Vec {
+  using Lane = T;
+
+  Vec() = default;
+  HWY_INLINE Vec(hn::Vec<Tag<T>> from) : raw(from) {}
+  template <class Constant>
+  requires std::is_arithmetic_v<Constant> HWY_INLINE explicit Vec(Constant value)
+      : raw(hn::Set(Tag<T>{}, static_cast<T>(value))) {}
+
+  hn::Vec<Tag<T>> raw;
+};
+
+template <class T>
+struct Condition {
+  hn::Mask<Tag<T>> raw;
+};
+
+// For the few operations that have no vector instruction.
+template <class T, class Function>
+HWY_INLINE Vec<T> lane_by_lane(const Function& function, Vec<T> a, Vec<T> b, Vec<T> c) {
+  T lanes[3][kLanes<T>];
+  hn::StoreU(a.raw, Tag<T>{}, lanes[0]);
+  hn::StoreU(b.raw, Tag<T>{}, lanes[1]);
+  hn::StoreU(c.raw, Tag<T>{}, lanes[2]);
+  for (int i = 0; i < kLanes<T>; ++i) lanes[0][i] = function(lanes[0][i], lanes[1][i], lanes[2][i]);
+  return hn::LoadU(Tag<T>{}, lanes[0]);
+}
+
+template <class T>
+HWY_INLINE Vec<T> operator+(Vec<T> a, Vec<T> b) {
+  return hn::Add(a.raw, b.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> operator-(Vec<T> a, Vec<T> b) {
+  return hn::Sub(a.raw, b.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> operator*(Vec<T> a, Vec<T> b) {
+  return hn::Mul(a.raw, b.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> operator-(Vec<T> a) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return hn::Neg(a.raw);
+  } else {
+    return Vec<T>(0) - a;
+  }
+}
+// Integer division never traps: by 0 it gives 0, and by -1 it wraps.
+template <class T>
+HWY_INLINE Vec<T> operator/(Vec<T> a, Vec<T> b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return hn::Div(a.raw, b.raw);
+  } else {
+    const auto divide = [](T x, T y, T negated) -> T {
+      if (y == 0) return 0;
+      return std::is_signed_v<T> && y == static_cast<T>(-1) ? negated : x / y;
+    };
+    return lane_by_lane(divide, a, b, -a);
+  }
+}
+
+// Fused where the processor can: for sums of products, whose bounds hold either way.
+template <class T>
+HWY_INLINE Vec<T> multiply_add(Vec<T> a, Vec<T> b, Vec<T> c) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return hn::MulAdd(a.raw, b.raw, c.raw);
+  } else {
+    return a * b + c;
+  }
+}
+
+// Always fused, as the math functions need. Without the instruction, f32 goes through f64, where
+// the product is exact.
+template <class T>
+HWY_INLINE Vec<T> fma(Vec<T> a, Vec<T> b, Vec<T> c) {
+  if constexpr (HWY_NATIVE_FMA || !std::is_floating_point_v<T>) {
+    return multiply_add(a, b, c);
+  } else if constexpr (std::is_same_v<T, float>) {
+    const auto wide = [](double x, double y, double z) { return static_cast<float>(x * y + z); };
+    return lane_by_lane(wide, a, b, c);
+  } else {
+    return lane_by_lane([](T x, T y, T z) { return std::fma(x, y, z); }, a, b, c);
+  }
+}
+
+template <class T>
+HWY_INLINE Condition<T> operator<(Vec<T> a, Vec<T> b) {
+  return {hn::Lt(a.raw, b.raw)};
+}
+template <class T>
+HWY_INLINE Condition<T> equal(Vec<T> a, Vec<T> b) {
+  return {hn::Eq(a.raw, b.raw)};
+}
+template <class T>
+HWY_INLINE Condition<T> operator&(Condition<T> a, Condition<T> b) {
+  return {hn::And(a.raw, b.raw)};
+}
+template <class T>
+HWY_INLINE Condition<T> operator|(Condition<T> a, Condition<T> b) {
+  return {hn::Or(a.raw, b.raw)};
+}
+template <class T>
+HWY_INLINE Condition<T> operator!(Condition<T> a) {
+  return {hn::Not(a.raw)};
+}
+template <class T>
+HWY_INLINE Vec<T> select(Condition<T> condition, Vec<T> yes, Vec<T> no) {
+  return hn::IfThenElse(condition.raw, yes.raw, no.raw);
+}
+
+// These two keep a NaN in x. On x86, Max and Min give their second operand if either is NaN.
+template <class T>
+HWY_INLINE Vec<T> at_least(Vec<T> x, Vec<T> bound) {
+  if constexpr (kX86) return hn::Max(bound.raw, x.raw);
+  return select(x < bound, bound, x);
+}
+template <class T>
+HWY_INLINE Vec<T> at_most(Vec<T> x, Vec<T> bound) {
+  if constexpr (kX86) return hn::Min(bound.raw, x.raw);
+  return select(bound < x, bound, x);
+}
+template <class T>
+HWY_INLINE Vec<T> max(Vec<T> a, Vec<T> b) {
+  if constexpr (std::is_floating_point_v<T>) return select(equal(b, b), at_least(a, b), b);
+  return at_least(a, b);
+}
+
+template <class T>
+HWY_INLINE Vec<T> abs(Vec<T> x) {
+  return hn::Abs(x.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> sqrt(Vec<T> x) {
+  return hn::Sqrt(x.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> trunc(Vec<T> x) {
+  return hn::Trunc(x.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> floor(Vec<T> x) {
+  return hn::Floor(x.raw);
+}
+
+// Adding this to a small integer leaves the integer's biased exponent in the lowest bits.
+template <class T>
+inline constexpr T kExponentShifter = sizeof(T) == 4 ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
+
+template <class T>
+HWY_INLINE Vec<T> into_exponent(Vec<T> shifted) {
+  const auto bits = hn::BitCast(hn::RebindToUnsigned<Tag<T>>{}, shifted.raw);
+  return hn::BitCast(Tag<T>{}, hn::ShiftLeft<std::numeric_limits<T>::digits - 1>(bits));
+}
+
+template <class T>
+HWY_INLINE Vec<T> scale(Vec<T> x, Vec<T> n) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (sizeof(T) == 4) {
+    return decltype(x.raw){_mm512_scalef_ps(x.raw.raw, n.raw.raw)};
+  } else {
+    return decltype(x.raw){_mm512_scalef_pd(x.raw.raw, n.raw.raw)};
+  }
+#else
+  const Vec<T> shifter(kExponentShifter<T>);
+  const Vec<T> half = multiply_add(n, Vec<T>(0.5), shifter);
+  return x * into_exponent(half) * into_exponent(n - (half - shifter) + shifter);
+#endif
+}
+
+template <class T>
+HWY_INLINE Vec<T> power_of_two(Vec<T> n) {
+  if constexpr (kAvx512) return scale(Vec<T>(1), n);
+  return into_exponent(n + Vec<T>(kExponentShifter<T>));
+}
+
+// --- Beyond the vocabulary: operations between lanes, for kernels alone.
+
+template <class T>
+HWY_INLINE Condition<T> first_lanes(int64_t count) {
+  return {hn::FirstN(Tag<T>{}, static_cast<size_t>(count < kLanes<T> ? count : kLanes<T>))};
+}
+template <class T>
+HWY_INLINE bool any_lane(Condition<T> condition) {
+  return !hn::AllFalse(Tag<T>{}, condition.raw);
+}
+template <class T>
+HWY_INLINE T first_lane(Vec<T> x) {
+  return hn::GetLane(x.raw);
+}
+
+// Lane i takes the value of lane i ^ distance.
+template <class T>
+HWY_INLINE Vec<T> exchange_lanes(Vec<T> x, int distance) {
+  const hn::RebindToSigned<Tag<T>> indices;
+  const auto partners = hn::Xor(hn::Iota(indices, 0), hn::Set(indices, distance));
+  return hn::TableLookupLanes(x.raw, hn::IndicesFromVec(Tag<T>{}, partners));
+}
+
+// Merges all lanes, neighbours first, into every lane.
+template <class T, class Merge>
+HWY_INLINE Vec<T> merge_lanes(Vec<T> x, const Merge& merge) {
+  HWY_UNROLL(4)
+  for (int distance = 1; distance < kLanes<T>; distance *= 2) {
+    x = merge(x, exchange_lanes(x, distance));
+  }
+  return x;
+}
+template <class T>
+HWY_INLINE Vec<T> sum_of_lanes(Vec<T> x) {
+  return merge_lanes(x, [](Vec<T> a, Vec<T> b) { return a + b; });
+}
+template <class T>
+HWY_INLINE Vec<T> max_of_lanes(Vec<T> x) {
+  return merge_lanes(x, [](Vec<T> a, Vec<T> b) { return max(a, b); });
+}
+
+#include "engines/math.inc"
+
+}  // namespace stridewise::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,69 @@
+// The map engine on the CPU.
+
+#include "backends/cpu/scan.h"
+#include "backends/cpu/steps.h"
+#include "backends/cpu/streams.h"
+#include "backends/cpu/sweep.h"
+
+namespace stridewise::cpu {
+namespace {
+
+int64_t tile_elements(const ElementLoop& loop, const Streams& streams) {
+  // Transposing tiles are large, for long runs on both sides; other staged ones stay in L1.
+  if (loop.transposes) return 16384;
+  return streams.staged_bytes() > 0 ? 1024 : 8192;
+}
+
+class MapStep final : public Step {
+ public:
+  MapStep(const MapProblem& problem, const ElementLoop& loop, const Settings& settings)
+      : formula_(*problem.formula),
+        compute_(problem.compute),
+        set_(instruction_set_of(settings)),
+        kernel_(map_kernel(set_, formula_, compute_)),
+        streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_),
+        sweep_(loop, tile_elements(loop, streams_), 0.7, settings),
+        divisor_name_(problem.divisor_name) {
+    streams_.reserve(sweep_.tile_rows(), sweep_.tile_columns(), scratch_);
+    if (problem.divisor >= 0) divisor_.emplace(problem.inputs[problem.divisor], set_);
+  }
+
+  void run(const Frame& frame) const override {
+    if (divisor_) refuse_zeros(frame, *divisor_);
+    sweep_.for_each_tile([&](const Cursor& cursor, int64_t rows, int64_t columns, int thread) {
+      streams_.with_tile(frame, cursor, rows, columns, frame.scratch + thread * scratch_.bytes(),
+                         [&](const Operand* operands) { kernel_(operands, rows, columns); });
+    });
+  }
+
+  int64_t scratch_bytes() const override { return sweep_.threads() * scratch_.bytes(); }
+
+  std::string explain() const override {
+    return text("map of ", formula_.info.name, " in ", compute_, streams_.explain(),
+                sweep_.explain(), "\n  formula: ", formula_.trace(compute_)[0]);
+  }
+
+ private:
+  void refuse_zeros(const Frame& frame, const Scan<int64_t>& divisor) const {
+    if (!divisor.find(frame, [](int64_t value) { return value == 0; })) return;
+    fail(ErrorKind::Value, divisor_name_, ": expected no zero in an integer division, got one");
+  }
+
+  const Formula& formula_;
+  DType compute_;
+  InstructionSet set_;
+  MapKernel kernel_;
+  Streams streams_;
+  Sweep sweep_;
+  ScratchLayout scratch_;
+  std::optional<Scan<int64_t>> divisor_;
+  const char* divisor_name_;
+};
+
+}  // namespace
+
+StepPointer make_step(const MapProblem& problem, const Settings& settings) {
+  return std::make_unique<MapStep>(problem, with_long_rows(plan_loop(problem)), settings);
+}
+
+}  // namespace stridewise::cpu

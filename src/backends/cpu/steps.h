@@ -1,0 +1,31 @@
+// The CPU's step for each engine.
+#pragma once
+
+#include <string>
+
+#include "backends/cpu/machine.h"
+#include "core/backend.h"
+#include "core/error.h"
+
+namespace stridewise::cpu {
+
+StepPointer make_step(const AttentionProblem& problem, const Settings& settings);
+StepPointer make_step(const CopyProblem& problem, const Settings& settings);
+StepPointer make_step(const GatherProblem& problem, const Settings& settings);
+StepPointer make_step(const GemmProblem& problem, const Settings& settings);
+StepPointer make_step(const MapProblem& problem, const Settings& settings);
+StepPointer make_step(const ReduceProblem& problem, const Settings& settings);
+StepPointer make_step(const RowsProblem& problem, const Settings& settings);
+StepPointer make_step(const SelectProblem& problem, const Settings& settings);
+
+inline InstructionSet instruction_set_of(const Settings& settings) {
+  return static_cast<InstructionSet>(settings.instruction_set);
+}
+
+// The line of an explanation that every step has.
+inline std::string describe_work(InstructionSet set, int64_t tasks, int threads) {
+  return text("\n  ", name_of(set), ", ", tasks, tasks == 1 ? " task on " : " tasks on ", threads,
+              threads == 1 ? " thread" : " threads");
+}
+
+}  // namespace stridewise::cpu

@@ -1,0 +1,108 @@
+#include "backends/cpu/streams.h"
+
+#include "core/error.h"
+
+namespace stridewise::cpu {
+
+Streams::Streams(std::span<const View> outputs, std::span<const View> inputs, DType compute,
+                 const Axis& rows, const Axis& columns, InstructionSet set)
+    : outputs_(static_cast<int>(outputs.size())), kernels_(move_kernels(set)) {
+  streams_.reserve(outputs.size() + inputs.size());
+  for (int s = 0; s < outputs_ + std::ssize(inputs); ++s) {
+    const View& view = s < outputs_ ? outputs[s] : inputs[s - outputs_];
+    const int64_t down = rows.strides_bytes[s];
+    const int64_t along = columns.extent == 1 ? size_of(view.dtype) : columns.strides_bytes[s];
+    Stream stream{view.place, view.dtype, down, along, Route::Direct, view.dtype, {}, 0};
+    std::optional<Storage> storage = storage_of(view.dtype, compute);
+    if (along == 0 || (!storage && s >= outputs_ && columns.extent == 1)) {
+      storage = Storage::Splat;
+      stream.kernel_dtype = compute;
+      if (view.dtype != compute) stream.route = down == 0 ? Route::Number : Route::Staged;
+    } else if (!storage || along != size_of(view.dtype)) {
+      stream.route = Route::Staged;
+      if (!storage) stream.kernel_dtype = compute;
+    }
+    stream.operand = {nullptr, down, 0, storage.value_or(Storage::Native)};
+    stages_outputs_ = stages_outputs_ || (s < outputs_ && stream.route == Route::Staged);
+    streams_.push_back(stream);
+  }
+}
+
+int64_t Streams::staged_bytes() const {
+  int64_t bytes = 0;
+  for (const Stream& stream : streams_) {
+    if (stream.route == Route::Staged) bytes += size_of(stream.kernel_dtype);
+  }
+  return bytes;
+}
+
+void Streams::reserve(int64_t tile_rows, int64_t tile_columns, ScratchLayout& scratch) {
+  for (Stream& stream : streams_) {
+    Operand& operand = stream.operand;
+    const int64_t size = size_of(stream.kernel_dtype);
+    if (stream.route == Route::Direct) {
+      operand.prefetch_bytes = prefetch_distance(tile_columns * size, stream.row_stride_bytes);
+    }
+    if (stream.route != Route::Staged) continue;
+    // An odd number of cache lines, so that a column does not fall into one cache set.
+    const int64_t row_bytes =
+        operand.storage == Storage::Splat
+            ? size
+            : (divide_up(tile_columns * size, kWorkspaceAlignment) | 1) * kWorkspaceAlignment;
+    const bool repeats = stream.row_stride_bytes == 0;
+    operand.row_stride_bytes = repeats ? 0 : row_bytes;
+    stream.scratch_offset = scratch.reserve((repeats ? 1 : tile_rows) * row_bytes);
+  }
+}
+
+void Streams::open(const Frame& frame, const Cursor& cursor, int64_t rows, int64_t columns,
+                   std::byte* scratch, Operand* operands, double* numbers) const {
+  for (int s = 0; s < std::ssize(streams_); ++s) {
+    const Stream& stream = streams_[s];
+    const std::byte* data = frame.read(stream.place) + cursor.offset_bytes(s);
+    Operand& operand = operands[s] = stream.operand;
+    if (stream.route == Route::Direct) {
+      operand.data = const_cast<std::byte*>(data);
+    } else if (stream.route == Route::Number) {
+      operand.data = reinterpret_cast<std::byte*>(numbers + s);
+      kernels_.convert[static_cast<int>(stream.kernel_dtype)][static_cast<int>(stream.dtype)](
+          operand.data, 0, data, 0, 1, 1);
+    } else {
+      operand.data = scratch + stream.scratch_offset;
+      if (s < outputs_) continue;
+      move_tile(kernels_,
+                {operand.data, stream.kernel_dtype, operand.row_stride_bytes,
+                 size_of(stream.kernel_dtype)},
+                {data, stream.dtype, stream.row_stride_bytes, stream.column_stride_bytes},
+                stream.row_stride_bytes == 0 ? 1 : rows,
+                operand.storage == Storage::Splat ? 1 : columns);
+    }
+  }
+}
+
+void Streams::close(const Frame& frame, const Cursor& cursor, int64_t rows, int64_t columns,
+                    const Operand* operands) const {
+  for (int s = 0; s < outputs_; ++s) {
+    const Stream& stream = streams_[s];
+    if (stream.route != Route::Staged) continue;
+    move_tile(kernels_,
+              {frame.write(stream.place) + cursor.offset_bytes(s), stream.dtype,
+               stream.row_stride_bytes, stream.column_stride_bytes},
+              {operands[s].data, stream.kernel_dtype, operands[s].row_stride_bytes,
+               size_of(stream.kernel_dtype)},
+              rows, columns);
+  }
+}
+
+std::string Streams::explain() const {
+  std::string result = "\n  operands, outputs first: ";
+  for (const Stream& stream : streams_) {
+    result += &stream == streams_.data() ? "" : ", ";
+    result += stream.operand.storage == Storage::Splat ? "broadcast"
+              : stream.route == Route::Direct          ? "direct"
+                                                       : "staged";
+  }
+  return result;
+}
+
+}  // namespace stridewise::cpu

@@ -1,0 +1,67 @@
+// Hands the operands of a map or rows step to its kernel, a tile at a time: in place where the
+// kernel can read them, and otherwise through scratch memory.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/tile.h"
+#include "engines/nest.h"
+
+namespace stridewise::cpu {
+
+class Streams {
+ public:
+  // The streams are the outputs, then the inputs.
+  Streams(std::span<const View> outputs, std::span<const View> inputs, DType compute,
+          const Axis& rows, const Axis& columns, InstructionSet set);
+
+  // The bytes of scratch that one element of a tile takes. 0 if every operand is used in place.
+  int64_t staged_bytes() const;
+  // Completes the plan.
+  void reserve(int64_t tile_rows, int64_t tile_columns, ScratchLayout& scratch);
+  std::string explain() const;
+
+  // Calls body(operands) on the tile at `cursor`.
+  template <class Body>
+  void with_tile(const Frame& frame, const Cursor& cursor, int64_t rows, int64_t columns,
+                 std::byte* scratch, const Body& body) const {
+    Operand operands[kMaxStreams];
+    double numbers[kMaxStreams];
+    open(frame, cursor, rows, columns, scratch, operands, numbers);
+    body(operands);
+    if (stages_outputs_) close(frame, cursor, rows, columns, operands);
+  }
+
+ private:
+  enum class Route {
+    Direct,
+    Number,  // one element for the whole tile, converted on the stack
+    Staged,
+  };
+
+  struct Stream {
+    Place place;
+    DType dtype;
+    int64_t row_stride_bytes;
+    int64_t column_stride_bytes;
+    Route route;
+    DType kernel_dtype;
+    Operand operand;  // all but its address
+    int64_t scratch_offset;
+  };
+
+  void open(const Frame& frame, const Cursor& cursor, int64_t rows, int64_t columns,
+            std::byte* scratch, Operand* operands, double* numbers) const;
+  void close(const Frame& frame, const Cursor& cursor, int64_t rows, int64_t columns,
+             const Operand* operands) const;
+
+  std::vector<Stream> streams_;
+  int outputs_;
+  bool stages_outputs_ = false;
+  const MoveKernels& kernels_;
+};
+
+}  // namespace stridewise::cpu

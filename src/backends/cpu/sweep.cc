@@ -1,0 +1,61 @@
+#include "backends/cpu/sweep.h"
+
+#include <bit>
+#include <cstdlib>
+
+#include "backends/cpu/steps.h"
+
+namespace stridewise::cpu {
+namespace {
+
+// Whether some stream moves less along the innermost outer axis than along the rows, as when whole
+// runs are permuted.
+bool permutes_runs(const ElementLoop& loop) {
+  if (loop.transposes || loop.outer.axes.empty()) return false;
+  for (int s = 0; s < loop.outer.streams; ++s) {
+    const int64_t stride = std::abs(loop.outer.axes.back().strides_bytes[s]);
+    if (stride != 0 && stride < std::abs(loop.rows.strides_bytes[s])) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+ElementLoop with_long_rows(ElementLoop loop) {
+  if (loop.columns.extent <= 4 && loop.rows.extent >= 32) std::swap(loop.rows, loop.columns);
+  return loop;
+}
+
+Sweep::Sweep(ElementLoop loop, int64_t tile_elements, double cycles_per_element,
+             const Settings& settings)
+    : loop_(std::move(loop)), settings_(settings), tiles_(loop_.outer) {
+  int64_t width = tile_elements;
+  if (loop_.transposes) {
+    // Square, unless one side is short.
+    const int64_t side = int64_t{1} << (std::bit_width(static_cast<uint64_t>(tile_elements)) / 2);
+    width = std::max(side, tile_elements / rows().extent / 64 * 64);
+  }
+  tile_columns_ = std::min(columns().extent, width);
+  tile_rows_ = tile_elements / tile_columns_;
+  if (tile_rows_ > 64) tile_rows_ -= tile_rows_ % 64;
+  if (permutes_runs(loop_)) {
+    // Few enough rows that each is a stream for the prefetcher.
+    tile_rows_ = std::min<int64_t>(tile_rows_, 16);
+    row_axis_ = -3;
+  }
+  tile_rows_ = std::min(tile_rows_, rows().extent);
+
+  tiles_.axes.reserve(tiles_.axes.size() + 2);
+  tiles_.axes.insert(tiles_.axes.end() + row_axis_ + 2, rows().in_steps_of(tile_rows_));
+  tiles_.axes.push_back(columns().in_steps_of(tile_columns_));
+  tasks_ = tiles_.count();
+  const int64_t elements = loop_.outer.count() * rows().extent * columns().extent;
+  threads_ = threads_for(settings, tasks_, cycles_per_element * static_cast<double>(elements));
+}
+
+std::string Sweep::explain() const {
+  return text("\n  ", loop_, "; tiles of ", tile_rows_, " x ", tile_columns_,
+              describe_work(instruction_set_of(settings_), tasks_, threads_));
+}
+
+}  // namespace stridewise::cpu

@@ -1,0 +1,95 @@
+#include "backends/cpu/tile.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+namespace stridewise::cpu {
+namespace {
+
+template <int kBytes>
+void copy_one_by_one(Tile to, ConstTile from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    std::byte* target = to.at(row, 0).data;
+    const std::byte* source = from.at(row, 0).data;
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < columns; ++i) {
+      std::memcpy(target + i * to.column_stride_bytes, source + i * from.column_stride_bytes,
+                  kBytes);
+    }
+  }
+}
+
+void convert_dense(const MoveKernels& kernels, Tile to, ConstTile from, int64_t rows,
+                   int64_t columns) {
+  kernels.convert[static_cast<int>(to.dtype)][static_cast<int>(from.dtype)](
+      to.data, to.row_stride_bytes, from.data, from.row_stride_bytes, rows, columns);
+}
+
+// The dtypes are the same, and the rows of at least one side are not dense.
+void copy_strided(const MoveKernels& kernels, Tile to, ConstTile from, int64_t rows,
+                  int64_t columns) {
+  const int64_t size = size_of(to.dtype);
+  // A vector square costs as much as copying about five of its rows by element.
+  const bool fills_squares = std::min(rows, columns) * size * 4 > kernels.vector_bytes;
+  if (to.has_dense_rows() && from.row_stride_bytes == size && fills_squares) {
+    return kernels.transpose[static_cast<int>(to.dtype)](to.data, to.row_stride_bytes, from.data,
+                                                         from.column_stride_bytes, rows, columns);
+  }
+  if (columns < 16 && rows > columns) {
+    to = to.transposed();
+    from = from.transposed();
+    std::swap(rows, columns);
+  }
+  if (size == 1) return copy_one_by_one<1>(to, from, rows, columns);
+  if (size == 2) return copy_one_by_one<2>(to, from, rows, columns);
+  if (size == 4) return copy_one_by_one<4>(to, from, rows, columns);
+  copy_one_by_one<8>(to, from, rows, columns);
+}
+
+// Gathers, converts and scatters, in blocks that stay in the first-level cache.
+void convert_strided(const MoveKernels& kernels, Tile to, ConstTile from, int64_t rows,
+                     int64_t columns) {
+  constexpr int64_t kBlockElements = 2048;
+  alignas(64) std::byte gathered[kBlockElements * 8];
+  alignas(64) std::byte converted[kBlockElements * 8];
+  const int64_t height = std::min<int64_t>(rows, columns <= 32 ? 64 : 32);
+  const int64_t width = kBlockElements / height / 32 * 32;
+  for (int64_t row = 0; row < rows; row += height) {
+    for (int64_t column = 0; column < columns; column += width) {
+      const int64_t h = std::min(height, rows - row);
+      const int64_t w = std::min(width, columns - column);
+      ConstTile source = from.at(row, column);
+      if (!from.has_dense_rows()) {
+        const Tile dense = dense_tile(gathered, from.dtype, width);
+        copy_strided(kernels, dense, source, h, w);
+        source = dense;
+      }
+      const Tile target = to.at(row, column);
+      const Tile dense = to.has_dense_rows() ? target : dense_tile(converted, to.dtype, width);
+      convert_dense(kernels, dense, source, h, w);
+      if (!to.has_dense_rows()) copy_strided(kernels, target, dense, h, w);
+    }
+  }
+}
+
+}  // namespace
+
+void move_tile(const MoveKernels& kernels, Tile to, ConstTile from, int64_t rows, int64_t columns) {
+  if (rows <= 0 || columns <= 0) return;
+  if (columns == 1 ||
+      (rows > 1 && std::abs(to.row_stride_bytes) < std::abs(to.column_stride_bytes))) {
+    to = to.transposed();
+    from = from.transposed();
+    std::swap(rows, columns);
+  }
+  if (columns == 1 || (to.has_dense_rows() && from.has_dense_rows())) {
+    convert_dense(kernels, to, from, rows, columns);
+  } else if (to.dtype == from.dtype) {
+    copy_strided(kernels, to, from, rows, columns);
+  } else {
+    convert_strided(kernels, to, from, rows, columns);
+  }
+}
+
+}  // namespace stridewise::cpu
