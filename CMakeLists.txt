@@ -1,0 +1,78 @@
+cmake_minimum_required(VERSION 3.24)
+project(Stridewise VERSION 0.1.0 LANGUAGES C CXX
+        DESCRIPTION "Tensor operators on any strides")
+
+option(STRIDEWISE_PYTHON "Build the Python module" OFF)
+option(STRIDEWISE_TESTS "Build the C++ tests and benchmarks" OFF)
+option(STRIDEWISE_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/highway.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+
+add_library(stridewise_warnings INTERFACE)
+target_compile_options(stridewise_warnings INTERFACE
+  -Wall -Wextra $<$<BOOL:${STRIDEWISE_WERROR}>:-Werror>)
+
+# Everything but the C interface. The shared library, the Python module and the tests link it.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/backends/cpu/kernels/*.cc)
+file(GLOB_RECURSE other_sources CONFIGURE_DEPENDS src/*.cc)
+list(FILTER other_sources EXCLUDE REGEX "/src/(backends/cpu/kernels/|api/c_interface)[^/]*$")
+add_library(stridewise_internal STATIC ${kernel_sources} ${other_sources})
+target_compile_features(stridewise_internal PUBLIC cxx_std_20)
+target_include_directories(stridewise_internal PUBLIC src include)
+target_compile_definitions(stridewise_internal PUBLIC STRIDEWISE_VERSION="${PROJECT_VERSION}")
+# Contraction would make results depend on the compiler. The other two change no result; they let
+# the loops that convert dtypes be vectorised.
+target_compile_options(stridewise_internal PRIVATE
+  -ffp-contract=off -fno-trapping-math -fno-math-errno)
+target_link_libraries(stridewise_internal
+  PUBLIC stridewise_warnings PRIVATE hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
+
+# What follows from the operator registry is generated, and never committed.
+add_executable(write_interfaces tools/write_interfaces.cc)
+target_link_libraries(write_interfaces PRIVATE stridewise_internal)
+set(generated "${PROJECT_BINARY_DIR}/generated")
+file(MAKE_DIRECTORY "${generated}/stridewise")
+add_custom_command(
+  OUTPUT "${generated}/stridewise/operators.hpp" "${generated}/_operators.pyi"
+         "${generated}/operators.md"
+  COMMAND write_interfaces cpp "${generated}/stridewise/operators.hpp"
+  COMMAND write_interfaces stubs "${generated}/_operators.pyi"
+  COMMAND write_interfaces reference "${generated}/operators.md"
+  DEPENDS write_interfaces VERBATIM)
+add_custom_target(stridewise_interfaces ALL DEPENDS "${generated}/stridewise/operators.hpp")
+
+add_library(stridewise SHARED src/api/c_interface.cc)
+add_library(Stridewise::stridewise ALIAS stridewise)
+add_dependencies(stridewise stridewise_interfaces)
+target_link_libraries(stridewise PRIVATE stridewise_internal)
+target_compile_features(stridewise INTERFACE cxx_std_20)
+target_include_directories(stridewise INTERFACE
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<BUILD_INTERFACE:${generated}>")
+set_target_properties(stridewise PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_link_options(stridewise PRIVATE
+    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+endif()
+
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
+if(STRIDEWISE_PYTHON)
+  add_subdirectory(python)
+endif()
+if(STRIDEWISE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,6 @@
+// Stridewise's C++ interface: the C interface with RAII and exceptions, and a typed function for
+// each operator.
+#pragma once
+
+#include "stridewise/operators.hpp"
+#include "stridewise/plan.hpp"

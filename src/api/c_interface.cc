@@ -1,0 +1,258 @@
+// The functions of stridewise.h.
+
+#include <climits>
+#include <new>
+
+#include "api/cache.h"
+#include "api/dlpack.h"
+#include "api/runtime.h"
+#include "stridewise/stridewise.h"
+
+using namespace stridewise;  // NOLINT(google-build-using-namespace): the C names are global
+
+struct sw_plan {
+  std::shared_ptr<const Plan> plan;
+  Bindings bindings;
+  Dims tensor_slots;  // in the order of a run's addresses
+  std::vector<Dims> element_strides;
+};
+
+namespace {
+
+thread_local std::string last_error;
+
+sw_status report(sw_status status, const char* message) noexcept {
+  try {
+    last_error = message;
+  } catch (const std::bad_alloc&) {
+    last_error.clear();
+  }
+  return status;
+}
+
+template <class Body>
+sw_status guarded(const Body& body) noexcept {
+  constexpr sw_status kStatuses[] = {SW_ERROR_VALUE, SW_ERROR_TYPE, SW_ERROR_INDEX, SW_ERROR_MEMORY,
+                                     SW_ERROR_DEVICE};
+  try {
+    body();
+    return SW_OK;
+  } catch (const Error& error) {
+    return report(kStatuses[static_cast<int>(error.kind())], error.what());
+  } catch (const std::bad_alloc&) {
+    return report(SW_ERROR_MEMORY, "out of memory");
+  } catch (const std::exception& error) {
+    return report(SW_ERROR_INTERNAL, error.what());
+  }
+}
+
+template <class T>
+T* required(T* pointer, const char* name) {
+  if (pointer == nullptr) fail(ErrorKind::Value, name, ": expected a pointer, got null");
+  return pointer;
+}
+
+template <class T>
+std::span<T> required(T* pointer, size_t count, const char* name) {
+  return {count == 0 ? pointer : required(pointer, name), count};
+}
+
+Number number_of(const sw_argument& argument) {
+  if (argument.kind == SW_REAL) return Number::of_real(argument.value.real);
+  if (argument.kind == SW_INTEGER) return Number::of_integer(argument.value.integer);
+  if (argument.kind == SW_BOOL) return Number::of_bool(argument.value.integer != 0);
+  fail(ErrorKind::Type, argument.name, ": expected SW_REAL, SW_INTEGER or SW_BOOL, got kind ",
+       argument.kind);
+}
+
+// Returns the slots of the tensors, in order.
+Dims collect(Call& call, std::span<const sw_argument> arguments) {
+  Dims tensor_slots;
+  for (const sw_argument& argument : arguments) {
+    const char* name = required(argument.name, "the name of an argument");
+    if (name == kBatchInvariant) {
+      call.settings.batch_invariant = number_of(argument).real != 0;
+      continue;
+    }
+    const int slot = call.op.slot(name);
+    if (call.arguments[slot].kind != Argument::Kind::Absent) {
+      fail(ErrorKind::Type, name, ": expected one value, got two");
+    }
+    if (argument.kind == SW_INPUT || argument.kind == SW_OUTPUT) {
+      const DLTensor* given = required(argument.value.tensor, name);
+      TensorRef tensor = naming_errors(name, [&] { return from_dlpack(*given); });
+      tensor.read_only = argument.kind == SW_INPUT;
+      call.set_tensor(slot, tensor);
+      tensor_slots.push_back(slot);
+    } else if (argument.kind == SW_INTEGERS) {
+      call.set_integers(slot, required(argument.value.integers, argument.count, name));
+    } else if (argument.kind == SW_TEXT) {
+      call.set_text(slot, required(argument.value.text, name));
+    } else {
+      call.set_number(slot, number_of(argument));
+    }
+  }
+  call.complete();
+  return tensor_slots;
+}
+
+bool is_missing_output(const Call& call, int slot) {
+  return call.op.parameters[slot].role == Role::Output &&
+         call.arguments[slot].kind == Argument::Kind::Absent;
+}
+
+void replace_number(const Plan& plan, const sw_argument& argument, Bindings& bindings) {
+  const int slot = plan.op().slot(required(argument.name, "the name of a number"));
+  const Role role = plan.op().parameters[slot].role;
+  const Number number = number_of(argument);
+  if (plan.argument(slot).kind != Argument::Kind::Number) {
+    fail(ErrorKind::Type, argument.name, ": expected an argument that was a number when planning");
+  }
+  if (role != Role::Real && number.kind > bindings.numbers[slot].kind) {
+    fail(ErrorKind::Type, argument.name, ": expected a number of the planned kind, got ",
+         number.real);
+  }
+  bindings.numbers[slot] = number;
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* sw_last_error(void) { return last_error.c_str(); }
+
+const char* sw_version(void) { return STRIDEWISE_VERSION; }
+
+sw_status sw_call(const char* op, const sw_argument* arguments, size_t count, void* stream) {
+  return guarded([&] {
+    Call call(operator_named(required(op, "op")));
+    naming_errors(op, [&] {
+      collect(call, required(arguments, count, "arguments"));
+      for (int slot = 0; slot < call.slots(); ++slot) {
+        if (is_missing_output(call, slot)) call.refuse(slot, "none");
+      }
+      run_with_own_workspace(*cached_plan(call), call.bindings, stream);
+    });
+  });
+}
+
+sw_status sw_plan_create(const char* op, const sw_argument* arguments, size_t count,
+                         sw_plan** plan) {
+  return guarded([&] {
+    *required(plan, "plan") = nullptr;
+    Call call(operator_named(required(op, "op")));
+    naming_errors(op, [&] {
+      auto result = std::make_unique<sw_plan>();
+      result->tensor_slots = collect(call, required(arguments, count, "arguments"));
+      result->plan = cached_plan(call);
+      result->bindings = call.bindings;
+      result->element_strides.reserve(call.slots());
+      for (int slot = 0; slot < call.slots(); ++slot) {
+        if (is_missing_output(call, slot)) result->tensor_slots.push_back(slot);
+        const Argument& argument = result->plan->argument(slot);
+        result->element_strides.push_back(
+            argument.kind == Argument::Kind::Tensor ? element_strides(argument.layout) : Dims{});
+      }
+      *plan = result.release();
+    });
+  });
+}
+
+void sw_plan_destroy(sw_plan* plan) { delete plan; }
+
+sw_status sw_plan_tensor(const sw_plan* plan, const char* name, DLTensor* tensor) {
+  return guarded([&] {
+    const Plan& planned = *required(plan, "plan")->plan;
+    const int slot = planned.op().slot(required(name, "name"));
+    const Argument& argument = planned.argument(slot);
+    if (argument.kind != Argument::Kind::Tensor) {
+      fail(ErrorKind::Type, name, ": expected the name of one of the plan's tensors");
+    }
+    *required(tensor, "tensor") =
+        to_dlpack(argument.layout, plan->element_strides[slot], planned.device(), nullptr);
+  });
+}
+
+size_t sw_plan_workspace_size(const sw_plan* plan) {
+  return plan == nullptr ? 0 : plan->plan->workspace_bytes();
+}
+
+sw_status sw_plan_explain(const sw_plan* plan, const char** text) {
+  return guarded([&] {
+    thread_local std::string explanation;
+    explanation = required(plan, "plan")->plan->explain();
+    *required(text, "text") = explanation.c_str();
+  });
+}
+
+sw_status sw_plan_run(const sw_plan* plan, void* const* data, size_t data_count,
+                      const sw_argument* numbers, size_t number_count, void* workspace,
+                      size_t workspace_size, void* stream) {
+  return guarded([&] {
+    const Plan& planned = *required(plan, "plan")->plan;
+    naming_errors(planned.op().name.c_str(), [&] {
+      const Dims& slots = plan->tensor_slots;
+      if (data_count != static_cast<size_t>(slots.size())) {
+        fail(ErrorKind::Value, "data: expected ", slots.size(), " addresses, got ", data_count);
+      }
+      Bindings bindings = plan->bindings;
+      for (int i = 0; i < slots.size(); ++i) {
+        bindings.data[slots[i]] = static_cast<std::byte*>(required(data, "data")[i]);
+      }
+      for (const sw_argument& number : required(numbers, number_count, "numbers")) {
+        replace_number(planned, number, bindings);
+      }
+      planned.run(bindings, static_cast<std::byte*>(workspace),
+                  static_cast<int64_t>(std::min<size_t>(workspace_size, INT64_MAX)), stream);
+    });
+  });
+}
+
+const char* sw_operator_name(size_t index) {
+  const char* name = nullptr;
+  guarded([&] { name = index < operators().size() ? operators()[index].name.c_str() : nullptr; });
+  return name;
+}
+
+const char* sw_device_name(size_t index) {
+  const char* name = nullptr;
+  guarded([&] { name = index < devices().size() ? devices()[index]->name().c_str() : nullptr; });
+  return name;
+}
+
+sw_status sw_device(const char* name, DLDevice* device) {
+  return guarded(
+      [&] { *required(device, "device") = to_dlpack(device_named(required(name, "name"))); });
+}
+
+sw_status sw_allocate(DLDevice device, size_t size, void** memory) {
+  return guarded([&] {
+    *required(memory, "memory") = nullptr;
+    if (size > INT64_MAX / 2) fail(ErrorKind::Memory, "could not allocate ", size, " bytes");
+    *memory = from_dlpack(device).allocate(static_cast<int64_t>(size));
+  });
+}
+
+sw_status sw_free(DLDevice device, void* memory) {
+  return guarded([&] {
+    if (memory != nullptr) from_dlpack(device).release(static_cast<std::byte*>(memory));
+  });
+}
+
+sw_status sw_set_num_threads(int count) {
+  return guarded([&] { set_num_threads(count); });
+}
+
+sw_status sw_get_num_threads(int* count) {
+  return guarded([&] { *required(count, "count") = current_settings().threads; });
+}
+
+sw_status sw_set_batch_invariant(int on) {
+  return guarded([&] { set_batch_invariant(on != 0); });
+}
+
+sw_status sw_set_instruction_set(const char* name) {
+  return guarded([&] { set_instruction_set(required(name, "name")); });
+}
+
+}  // extern "C"

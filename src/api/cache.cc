@@ -1,0 +1,98 @@
+#include "api/cache.h"
+
+#include <array>
+#include <bit>
+#include <vector>
+
+namespace stridewise {
+namespace {
+
+// A larger workspace is returned after the call.
+constexpr int64_t kKeptWorkspaceBytes = 64 << 20;
+
+class Key {
+ public:
+  explicit Key(const Call& call) {
+    add(reinterpret_cast<intptr_t>(&call.op));
+    add(reinterpret_cast<intptr_t>(call.device));
+    add(call.settings.threads << 8 | call.settings.instruction_set << 1 |
+        static_cast<int>(call.settings.batch_invariant));
+    for (int slot = 0; slot < call.slots(); ++slot) {
+      const Layout& layout = call.arguments[slot].layout;
+      add(layout.rank() << 16 | static_cast<int>(layout.dtype) << 8 |
+          static_cast<int>(call.arguments[slot].kind));
+      for (const int64_t extent : layout.shape) add(extent);
+      for (const int64_t stride : layout.strides_bytes) add(stride);
+    }
+  }
+
+  std::span<const int64_t> words() const { return {words_.data(), size_}; }
+  uint64_t hash() const {
+    uint64_t hash = 0;
+    for (const int64_t word : words()) hash = std::rotl(hash, 11) + word + hash;
+    return (hash ^ hash >> 32) * 0x9E3779B97F4A7C15 >> 32;
+  }
+
+ private:
+  void add(int64_t word) { words_[size_++] = word; }
+
+  std::array<int64_t, 3 + kMaxParameters*(1 + 2 * kMaxRank)> words_;
+  size_t size_ = 0;
+};
+
+struct Entry {
+  uint64_t hash = 0;
+  uint64_t last_use = 0;
+  std::vector<int64_t> key;
+  std::shared_ptr<const Plan> plan;
+};
+
+// Set-associative, as a processor's cache is.
+struct PlanCache {
+  static constexpr int kWays = 8;
+  static constexpr int kSets = kPlanCacheCapacity / kWays;
+
+  std::vector<Entry> entries = std::vector<Entry>(kPlanCacheCapacity);
+  uint64_t clock = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<const Plan> cached_plan(const Call& call) {
+  thread_local PlanCache cache;
+  const Key key(call);
+  const uint64_t hash = key.hash();
+  const std::span<const int64_t> words = key.words();
+  const std::span<Entry> set(&cache.entries[hash % PlanCache::kSets * PlanCache::kWays],
+                             PlanCache::kWays);
+  Entry* oldest = set.data();
+  for (Entry& entry : set) {
+    if (entry.hash == hash &&
+        std::equal(words.begin(), words.end(), entry.key.begin(), entry.key.end())) {
+      entry.last_use = ++cache.clock;
+      return entry.plan;
+    }
+    if (entry.last_use < oldest->last_use) oldest = &entry;
+  }
+  *oldest = {hash, ++cache.clock, {words.begin(), words.end()}, std::make_shared<Plan>(call)};
+  return oldest->plan;
+}
+
+void run_with_own_workspace(const Plan& plan, const Bindings& bindings, void* stream) {
+  const int64_t bytes = plan.workspace_bytes();
+  if (bytes == 0) return plan.run(bindings, nullptr, 0, stream);
+  if (bytes > kKeptWorkspaceBytes) {
+    return plan.run(bindings, allocate(plan.device(), bytes).get(), bytes, stream);
+  }
+  thread_local Memory kept;
+  thread_local int64_t kept_bytes = 0;
+  if (bytes > kept_bytes || kept.get_deleter().backend != &plan.device()) {
+    // In powers of two, so that a growing sequence does not reallocate for every token.
+    const auto capacity = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
+    kept = allocate(plan.device(), capacity);
+    kept_bytes = capacity;
+  }
+  plan.run(bindings, kept.get(), kept_bytes, stream);
+}
+
+}  // namespace stridewise

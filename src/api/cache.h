@@ -1,0 +1,19 @@
+// What a thread keeps between calls: recent plans and a workspace. Being per thread, neither needs
+// a lock, so neither can be caught locked by a fork.
+#pragma once
+
+#include <memory>
+
+#include "api/plan.h"
+
+namespace stridewise {
+
+inline constexpr int kPlanCacheCapacity = 512;
+
+// The plan for a completed call. Only structure is the key; the least recently used plans go.
+std::shared_ptr<const Plan> cached_plan(const Call& call);
+
+// Runs a plan for a caller who brings no workspace.
+void run_with_own_workspace(const Plan& plan, const Bindings& bindings, void* stream);
+
+}  // namespace stridewise

@@ -1,0 +1,79 @@
+#include "api/dlpack.h"
+
+#include "api/runtime.h"
+
+namespace stridewise {
+namespace {
+
+// DLPack's type codes, in the order of DType. Its older headers have no name for bool's.
+constexpr std::array<uint8_t, kDTypeCount> kCodes = {6, 0, 0, 0, 0, 1, 1, 1, 1, 2, 4, 2, 2};
+
+}  // namespace
+
+DLDevice to_dlpack(const Backend& device) {
+  return {static_cast<DLDeviceType>(device.id().type), device.id().index};
+}
+
+DLTensor to_dlpack(const Layout& layout, const Dims& strides, const Backend& device, void* data) {
+  const int dtype = static_cast<int>(layout.dtype);
+  return {data,
+          to_dlpack(device),
+          layout.rank(),
+          {kCodes[dtype], static_cast<uint8_t>(kDTypeSizes[dtype] * 8), 1},
+          const_cast<int64_t*>(layout.shape.begin()),
+          const_cast<int64_t*>(strides.begin()),
+          0};
+}
+
+const Backend& from_dlpack(DLDevice device) {
+  return device_with_id({device.device_type, device.device_id});
+}
+
+DType from_dlpack(DLDataType dtype) {
+  for (int i = kDTypeCount - 1; i >= 0 && dtype.lanes == 1; --i) {
+    if (kCodes[i] == dtype.code && kDTypeSizes[i] * 8 == dtype.bits) return static_cast<DType>(i);
+  }
+  fail(ErrorKind::Type, "expected bool, an integer or a real dtype of 16 to 64 bits, got DLPack ",
+       "code ", int{dtype.code}, " with ", int{dtype.bits}, " bits and ", dtype.lanes, " lanes");
+}
+
+TensorRef from_dlpack(const DLTensor& tensor) {
+  check_rank(tensor.ndim);
+  if (tensor.ndim > 0 && tensor.shape == nullptr) {
+    fail(ErrorKind::Value, "expected a shape of ", tensor.ndim, " axes, got a null pointer");
+  }
+  TensorRef result;
+  result.device = &from_dlpack(tensor.device);
+  if (tensor.data != nullptr) {
+    result.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  }
+  Layout& layout = result.layout;
+  layout.dtype = from_dlpack(tensor.dtype);
+  layout.shape = {tensor.shape, tensor.shape + tensor.ndim};
+  if (tensor.strides == nullptr) {
+    layout = dense_layout(layout.dtype, layout.shape);
+    return result;
+  }
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    int64_t stride_bytes = 0;
+    if (__builtin_mul_overflow(tensor.strides[axis], size_of(layout.dtype), &stride_bytes)) {
+      fail(ErrorKind::Value, "expected offsets within 2^56 bytes, got stride ",
+           tensor.strides[axis]);
+    }
+    layout.strides_bytes.push_back(stride_bytes);
+  }
+  return result;
+}
+
+Dims element_strides(const Layout& layout) {
+  Dims strides = layout.strides_bytes;
+  for (int axis = 0; axis < layout.rank(); ++axis) {
+    if (layout.shape[axis] > 1 && strides[axis] % size_of(layout.dtype) != 0) {
+      fail(ErrorKind::Value, "expected strides of whole elements, got ", layout);
+    }
+    strides[axis] /= size_of(layout.dtype);
+  }
+  return strides;
+}
+
+}  // namespace stridewise

@@ -1,0 +1,113 @@
+#include "api/runtime.h"
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+
+#include "backends/cpu/backend.h"
+#include "backends/cpu/machine.h"
+#include "backends/cpu/parallel.h"
+#include "core/error.h"
+
+namespace stridewise {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr const char* kInstructionSetVariable = "STRIDEWISE_INSTRUCTION_SET";
+
+template <class Items, class Name>
+std::string listed(const Items& items, const Name& name) {
+  std::string list;
+  for (const auto& item : items) list += text(list.empty() ? "" : ", ", name(item));
+  return list;
+}
+
+std::string device_names() {
+  return listed(devices(), [](const Backend* device) { return device->name(); });
+}
+
+int instruction_set_named(std::string_view name) {
+  const std::vector<cpu::InstructionSet> supported = cpu::supported_instruction_sets();
+  for (const cpu::InstructionSet set : supported) {
+    if (name == name_of(set)) return static_cast<int>(set);
+  }
+  fail(ErrorKind::Value, "expected an instruction set of this machine (",
+       listed(supported, [](cpu::InstructionSet set) { return name_of(set); }), "), got '", name,
+       "'");
+}
+
+int initial_instruction_set() {
+  const char* name = std::getenv(kInstructionSetVariable);
+  if (name == nullptr || *name == '\0') {
+    return static_cast<int>(cpu::supported_instruction_sets().front());
+  }
+  return naming_errors(kInstructionSetVariable, [&] { return instruction_set_named(name); });
+}
+
+struct SharedSettings {
+  std::atomic<int> threads = std::min(cpu::default_threads(), kMaxThreads);
+  std::atomic<int> instruction_set = initial_instruction_set();
+  std::atomic<bool> batch_invariant = false;
+};
+
+SharedSettings& shared() {
+  static SharedSettings settings;
+  return settings;
+}
+
+}  // namespace
+
+std::span<const Backend* const> devices() {
+  static const std::array<const Backend*, 1> kDevices = {&cpu::backend()};
+  return kDevices;
+}
+
+const Backend& device_named(std::string_view name) {
+  for (const Backend* device : devices()) {
+    if (device->name() == name) return *device;
+  }
+  fail(ErrorKind::Device, "expected an available device (", device_names(), "), got '", name, "'");
+}
+
+const Backend& device_with_id(DeviceId id) {
+  constexpr int32_t kPinnedHostMemory = 3;
+  if (id.type == DeviceId{}.type || id.type == kPinnedHostMemory) return *devices()[0];
+  for (const Backend* device : devices()) {
+    if (device->id() == id) return *device;
+  }
+  fail(ErrorKind::Device, "expected memory on an available device (", device_names(),
+       "), got DLPack device type ", id.type, ", index ", id.index);
+}
+
+Settings current_settings() {
+  const SharedSettings& settings = shared();
+  return {settings.threads, settings.instruction_set, settings.batch_invariant};
+}
+
+void set_num_threads(int64_t count) {
+  if (count < 1 || count > kMaxThreads) {
+    fail(ErrorKind::Value, "set_num_threads: expected 1 to ", kMaxThreads, ", got ", count);
+  }
+  shared().threads = static_cast<int>(count);
+}
+
+void set_batch_invariant(bool on) { shared().batch_invariant = on; }
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const cpu::InstructionSet set : cpu::supported_instruction_sets()) {
+    names.emplace_back(name_of(set));
+  }
+  return names;
+}
+
+std::string current_instruction_set() {
+  return name_of(static_cast<cpu::InstructionSet>(current_settings().instruction_set));
+}
+
+void set_instruction_set(std::string_view name) {
+  shared().instruction_set =
+      naming_errors("set_instruction_set", [&] { return instruction_set_named(name); });
+}
+
+}  // namespace stridewise
