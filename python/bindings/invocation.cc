@@ -1,0 +1,172 @@
+#include "bindings/invocation.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include "api/cache.h"
+
+namespace stridewise::python {
+namespace {
+
+// Below this, a run takes less than another thread could gain from the GIL.
+constexpr int64_t kLongRunElements = 16384;
+
+bool is_given(nb::handle value) { return value.is_valid() && !value.is_none(); }
+
+const char* name_of_type(nb::handle value) { return Py_TYPE(value.ptr())->tp_name; }
+
+bool truth_of(nb::handle value, std::string_view name) {
+  if (PyBool_Check(value.ptr())) return value.is(Py_True);
+  fail(ErrorKind::Type, name, ": expected a bool, got ", name_of_type(value));
+}
+
+// Integers up to 2^64 - 1 keep their bits, for uint64.
+Number integer_of(nb::handle value, const Parameter& parameter) {
+  int overflow = 0;
+  const int64_t small = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  if (overflow == 0) return Number::of_integer(small);
+  if (parameter.role == Role::Operand || parameter.role == Role::Real) {
+    const uint64_t large = PyLong_AsUnsignedLongLong(value.ptr());
+    if (PyErr_Occurred() == nullptr) {
+      return {static_cast<double>(large), static_cast<int64_t>(large), Number::Kind::Integer};
+    }
+    PyErr_Clear();
+  }
+  fail(ErrorKind::Value, parameter.name,
+       ": expected an integer that fits 64 bits, got a larger one");
+}
+
+}  // namespace
+
+void Given::add_positional(std::span<PyObject* const> arguments) {
+  size_t slot = 0;
+  for (; slot < arguments.size() && slot < op.parameters.size(); ++slot) {
+    if (op.parameters[slot].keyword_only) break;
+    values[slot] = arguments[slot];
+  }
+  if (slot < arguments.size() && op.inplace_keyword) inplace = arguments[slot++];
+  if (slot < arguments.size()) {
+    fail(ErrorKind::Type, "expected at most ", slot, " positional arguments, got ",
+         arguments.size());
+  }
+}
+
+void Given::add_keyword(nb::handle name, nb::handle value) {
+  const auto key = nb::cast<std::string_view>(name);
+  nb::handle& place = key == kBatchInvariant                   ? batch_invariant
+                      : op.inplace_keyword && key == "inplace" ? inplace
+                                                               : values[op.slot(key)];
+  if (place.is_valid()) fail(ErrorKind::Type, key, ": expected one value, got two");
+  place = value;
+}
+
+Invocation::Invocation(const Given& given) : call_(given.op) {
+  for (; given.op.parameters[first_output_].role != Role::Output; ++first_output_) {
+    const nb::handle value = given.values[first_output_];
+    if (is_given(value)) set(first_output_, value);
+  }
+  nb::handle out = given.values[first_output_];
+  if (is_given(given.inplace) && truth_of(given.inplace, "inplace")) {
+    if (is_given(out)) fail(ErrorKind::Type, "out: expected none, since inplace is on");
+    out = given.values[0];
+  }
+  if (is_given(out)) set_outputs(first_output_, out);
+  if (is_given(given.batch_invariant)) {
+    call_.settings.batch_invariant = truth_of(given.batch_invariant, kBatchInvariant);
+  }
+  call_.complete();
+}
+
+void Invocation::set_outputs(int first_slot, nb::handle value) {
+  const int count = call_.slots() - first_slot;
+  const bool is_tuple = nb::isinstance<nb::tuple>(value);
+  if (static_cast<size_t>(count) != (is_tuple ? nb::len(value) : 1)) {
+    fail(ErrorKind::Type, "out: expected ", count, count == 1 ? " tensor" : " tensors in a tuple");
+  }
+  for (int i = 0; i < count; ++i) {
+    outputs_[first_slot + i] = is_tuple ? nb::object(value[i]) : nb::borrow(value);
+    set(first_slot + i, outputs_[first_slot + i]);
+  }
+}
+
+bool Invocation::set_number(int slot, nb::handle value) {
+  PyObject* object = value.ptr();
+  if (PyBool_Check(object)) {
+    call_.set_number(slot, Number::of_bool(object == Py_True));
+  } else if (PyLong_Check(object)) {
+    call_.set_number(slot, integer_of(value, call_.op.parameters[slot]));
+  } else if (PyFloat_CheckExact(object)) {
+    call_.set_number(slot, Number::of_real(PyFloat_AS_DOUBLE(object)));
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Invocation::set_integers(int slot, nb::handle sequence) {
+  const Parameter& parameter = call_.op.parameters[slot];
+  if (parameter.role != Role::Integers) call_.refuse(slot, name_of_type(sequence));
+  Dims values;
+  for (const nb::handle item : sequence) {
+    const nb::object integer =
+        nb::steal(PyBool_Check(item.ptr()) ? nullptr : PyNumber_Index(item.ptr()));
+    if (!integer.is_valid()) {
+      PyErr_Clear();
+      call_.refuse(slot, text("a list that holds a ", name_of_type(item)));
+    }
+    values.push_back(integer_of(integer, parameter).integer);
+    if (values.size() > kMaxRank) break;
+  }
+  call_.set_integers(slot, {values.begin(), values.end()});
+}
+
+void Invocation::set(int slot, nb::handle value) {
+  const Parameter& parameter = call_.op.parameters[slot];
+  const char* name = parameter.name.c_str();
+  if (set_number(slot, value)) return;
+  if (PyUnicode_Check(value.ptr())) return call_.set_text(slot, nb::cast<std::string_view>(value));
+  if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) return set_integers(slot, value);
+  if (parameter.role == Role::DataType) {
+    const std::optional<DType> dtype = naming_errors(name, [&] { return import_dtype(value); });
+    if (dtype) return call_.set_dtype(slot, *dtype);
+    call_.refuse(slot, name_of_type(value));
+  }
+  TensorRef tensor;
+  if (const auto flavour =
+          naming_errors(name, [&] { return import_tensor(value, tensor, keepers_[slot]); })) {
+    flavour_ = std::max(flavour_, *flavour);
+    return call_.set_tensor(slot, tensor);
+  }
+  const nb::object plain = PyFloat_Check(value.ptr()) ? nb::float_(PyFloat_AS_DOUBLE(value.ptr()))
+                                                      : numpy_scalar_value(value);
+  if (!plain.is_valid() || !set_number(slot, plain)) call_.refuse(slot, name_of_type(value));
+}
+
+nb::object Invocation::run(const Plan& plan) {
+  const bool fresh = !outputs_[first_output_].is_valid();
+  call_.bindings.fresh_outputs = fresh;
+  for (int slot = first_output_; fresh && slot < call_.slots(); ++slot) {
+    outputs_[slot] = allocate_tensor(flavour_, plan.argument(slot).layout, plan.device(),
+                                     call_.bindings.data[slot]);
+  }
+  {
+    std::optional<nb::gil_scoped_release> released;
+    if (plan.largest_count() >= kLongRunElements) released.emplace();
+    run_with_own_workspace(plan, call_.bindings, nullptr);
+  }
+  for (int slot = first_output_; !fresh && slot < call_.slots(); ++slot) {
+    if (flavour_ == Flavour::PyTorch && is_torch_tensor(outputs_[slot])) {
+      raise_torch_version(outputs_[slot]);
+    }
+  }
+  if (call_.slots() - first_output_ == 1) return std::move(outputs_[first_output_]);
+  nb::list results;
+  for (int slot = first_output_; slot < call_.slots(); ++slot) results.append(outputs_[slot]);
+  return nb::tuple(results);
+}
+
+nb::object invoke(const Given& given) {
+  Invocation invocation(given);
+  return invocation.run(*cached_plan(invocation.call()));
+}
+
+}  // namespace stridewise::python

@@ -1,0 +1,49 @@
+// One Python call of an operator: from its arguments to its results.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "api/plan.h"
+#include "bindings/arrays.h"
+
+namespace stridewise::python {
+
+// Borrowed Python values, by slot. Errors here and below do not yet name the operator.
+struct Given {
+  explicit Given(const Operator& called) : op(called) {}
+
+  void add_positional(std::span<PyObject* const> arguments);
+  void add_keyword(nb::handle name, nb::handle value);
+
+  const Operator& op;
+  std::array<nb::handle, kMaxParameters> values;
+  nb::handle batch_invariant;
+  nb::handle inplace;
+};
+
+class Invocation {
+ public:
+  explicit Invocation(const Given& given);
+
+  const Call& call() const { return call_; }
+  // Allocates the outputs that were not given, runs, and returns the outputs.
+  nb::object run(const Plan& plan);
+
+ private:
+  void set_outputs(int first_slot, nb::handle value);
+  void set(int slot, nb::handle value);
+  bool set_number(int slot, nb::handle value);
+  void set_integers(int slot, nb::handle sequence);
+
+  Call call_;
+  Flavour flavour_ = Flavour::NumPy;
+  int first_output_ = 0;
+  std::array<nb::object, kMaxParameters> outputs_;
+  std::array<nb::object, kMaxParameters> keepers_;
+};
+
+// Plans through the cache, and runs.
+nb::object invoke(const Given& given);
+
+}  // namespace stridewise::python

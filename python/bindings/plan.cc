@@ -1,0 +1,107 @@
+// sw.plan and sw.Plan.
+
+#include <nanobind/stl/string.h>
+
+#include <vector>
+
+#include "api/cache.h"
+#include "bindings/invocation.h"
+#include "bindings/module.h"
+
+namespace stridewise::python {
+namespace {
+
+std::span<PyObject* const> items_of(const nb::args& arguments) {
+  return {PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()};
+}
+
+struct PythonPlan {
+  std::shared_ptr<const Plan> plan;
+  std::vector<int> tensor_slots;
+  std::array<nb::object, kMaxParameters> attributes;  // the arguments that were no tensors
+  nb::object inplace;
+
+  nb::object call(const nb::args& arguments, const nb::kwargs& keywords) const {
+    Given given(plan->op());
+    if (arguments.size() <= tensor_slots.size() &&
+        std::all_of(arguments.begin(), arguments.end(), is_tensor)) {
+      for (size_t i = 0; i < arguments.size(); ++i) given.values[tensor_slots[i]] = arguments[i];
+    } else {
+      given.add_positional(items_of(arguments));
+    }
+    for (const auto [name, value] : keywords) given.add_keyword(name, value);
+    if (given.batch_invariant.is_valid()) {
+      fail(ErrorKind::Type, kBatchInvariant, ": expected it when planning, got it in a run");
+    }
+    for (int slot = 0; slot < kMaxParameters; ++slot) {
+      if (!given.values[slot].is_valid()) given.values[slot] = attributes[slot];
+    }
+    if (!given.inplace.is_valid()) given.inplace = inplace;
+    Invocation invocation(given);
+    plan->require_match(invocation.call());
+    require_allocatable_outputs(invocation.call());
+    return invocation.run(*plan);
+  }
+
+  void require_allocatable_outputs(const Call& call) const {
+    for (int slot = 0; slot < call.slots(); ++slot) {
+      const Argument& planned = plan->argument(slot);
+      if (call.arguments[slot].kind == planned.kind) continue;
+      if (planned.layout == dense_layout_like(planned.layout.dtype, planned.layout)) continue;
+      fail(ErrorKind::Value, call.op.parameters[slot].name, ": expected ", planned.layout,
+           " as planned, got none");
+    }
+  }
+};
+
+PythonPlan make_plan(const Operator& op, const nb::args& arguments, const nb::kwargs& keywords) {
+  Given given(op);
+  given.add_positional(items_of(arguments));
+  for (const auto [name, value] : keywords) given.add_keyword(name, value);
+  const Invocation invocation(given);
+  PythonPlan result{cached_plan(invocation.call()), {}, {}, nb::borrow(given.inplace)};
+  for (int slot = 0; slot < invocation.call().slots(); ++slot) {
+    const nb::handle value = given.values[slot];
+    if (result.plan->argument(slot).kind == Argument::Kind::Tensor) {
+      result.tensor_slots.push_back(slot);
+    } else if (value.is_valid()) {
+      // A list could change afterwards.
+      result.attributes[slot] = PyList_Check(value.ptr()) ? nb::tuple(value) : nb::borrow(value);
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& module) {
+  nb::class_<PythonPlan>(
+      module, "Plan", "An operator bound to layouts, dtypes, a device and the settings in force.")
+      .def(
+          "__call__",
+          [](const PythonPlan& self, const nb::args& arguments, const nb::kwargs& keywords) {
+            return naming_errors(self.plan->op().name.c_str(),
+                                 [&] { return self.call(arguments, keywords); });
+          },
+          "Runs on tensors of the planned layouts. Pass the tensors alone, in order, or arguments "
+          "as the operator takes them; numbers that are left out keep their planned values.")
+      .def(
+          "explain", [](const PythonPlan& self) { return self.plan->explain(); },
+          "The steps: merged axes, kernels, tiles, threads and formulas.")
+      .def_prop_ro(
+          "workspace_bytes", [](const PythonPlan& self) { return self.plan->workspace_bytes(); },
+          "The memory that a run needs besides its operands.")
+      .def("__repr__", [](const PythonPlan& self) {
+        return text("<stridewise.Plan of ", self.plan->op().name, " on ",
+                    self.plan->device().name(), ">");
+      });
+  module.def(
+      "plan",
+      [](const std::string& name, const nb::args& arguments, const nb::kwargs& keywords) {
+        const Operator& op = operator_named(name);
+        return naming_errors(op.name.c_str(), [&] { return make_plan(op, arguments, keywords); });
+      },
+      "A reusable plan for the named operator and these arguments. Nothing is computed.");
+}
+
+}  // namespace stridewise::python

@@ -1,0 +1,256 @@
+// sw.Tensor: memory on a device, and views of it.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "api/dlpack.h"
+#include "api/runtime.h"
+#include "bindings/invocation.h"
+#include "bindings/module.h"
+#include "ops/rules.h"
+
+namespace stridewise::python {
+namespace {
+
+using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+
+nb::tuple tuple_of(const Dims& dims) {
+  nb::list items;
+  for (const int64_t value : dims) items.append(value);
+  return nb::tuple(items);
+}
+
+int64_t index_of(nb::handle value) {
+  const Py_ssize_t index = PyNumber_AsSsize_t(value.ptr(), PyExc_ValueError);
+  if (index == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return index;
+}
+
+// One integer, or a sequence of them.
+Dims dims_of(nb::handle value) {
+  if (PySequence_Check(value.ptr()) == 0) return {index_of(value)};
+  Dims dims;
+  for (const nb::handle item : value) {
+    check_rank(dims.size() + 1);
+    dims.push_back(index_of(item));
+  }
+  return dims;
+}
+
+Dims dims_of_arguments(const nb::args& arguments) {
+  return dims_of(arguments.size() == 1 ? nb::handle(arguments[0]) : nb::handle(arguments));
+}
+
+DType required_dtype(nb::handle value) {
+  if (const std::optional<DType> dtype = import_dtype(value)) return *dtype;
+  fail(ErrorKind::Type, "expected a dtype, got ", Py_TYPE(value.ptr())->tp_name);
+}
+
+template <class... Arguments>
+Tensor result_of(const char* name, const Arguments&... arguments) {
+  const std::array<nb::object, sizeof...(Arguments)> objects = {nb::cast(arguments)...};
+  Given given(operator_named(name));
+  std::copy(objects.begin(), objects.end(), given.values.begin());
+  return nb::cast<Tensor>(invoke(given));
+}
+
+void apply_slice(TensorRef& ref, int axis, nb::handle slice) {
+  Py_ssize_t start = 0;
+  Py_ssize_t stop = 0;
+  Py_ssize_t step = 0;
+  if (PySlice_Unpack(slice.ptr(), &start, &stop, &step) < 0) throw nb::python_error();
+  Layout& layout = ref.layout;
+  layout.shape[axis] = PySlice_AdjustIndices(layout.shape[axis], &start, &stop, step);
+  if (layout.shape[axis] > 0) ref.data += start * layout.strides_bytes[axis];
+  if (layout.shape[axis] > 1) layout.strides_bytes[axis] *= step;
+}
+
+void apply_index(TensorRef& ref, int axis, nb::handle item) {
+  if (PyBool_Check(item.ptr()) || PyIndex_Check(item.ptr()) == 0 || is_tensor(item)) {
+    fail(ErrorKind::Type, "expected integers, slices, None or ... as indices, got ",
+         Py_TYPE(item.ptr())->tp_name);
+  }
+  const int64_t index = index_of(item);
+  const int64_t extent = ref.layout.shape[axis];
+  if (index < -extent || index >= extent) {
+    fail(ErrorKind::Index, "expected an index into an axis of ", extent, ", got ", index);
+  }
+  ref.data += (index < 0 ? index + extent : index) * ref.layout.strides_bytes[axis];
+  ref.layout.erase_axis(axis);
+}
+
+Tensor subscript(const Tensor& tensor, nb::handle key) {
+  const nb::tuple items =
+      nb::isinstance<nb::tuple>(key) ? nb::borrow<nb::tuple>(key) : nb::make_tuple(key);
+  int skipped = tensor.ref.layout.rank();
+  int ellipses = 0;
+  for (const nb::handle item : items) {
+    if (item.is(Py_Ellipsis)) ++ellipses;
+    if (!item.is(Py_Ellipsis) && !item.is_none()) --skipped;
+  }
+  if (skipped < 0 || ellipses > 1) {
+    fail(ErrorKind::Index, "expected at most ", tensor.ref.layout.rank(), " indices and one ...");
+  }
+  Tensor view = tensor;
+  int axis = 0;
+  for (const nb::handle item : items) {
+    if (item.is(Py_Ellipsis)) {
+      axis += skipped;
+    } else if (item.is_none()) {
+      check_rank(view.ref.layout.rank() + 1);
+      view.ref.layout.insert_axis(axis++);
+    } else if (PySlice_Check(item.ptr())) {
+      apply_slice(view.ref, axis++, item);
+    } else {
+      apply_index(view.ref, axis, item);
+    }
+  }
+  return view;
+}
+
+Tensor permute(const Tensor& tensor, const nb::args& arguments) {
+  const Dims order = dims_of_arguments(arguments);
+  const Layout& layout = tensor.ref.layout;
+  Tensor view = tensor;
+  Dims uses = Dims::filled(layout.rank(), 0);
+  for (int i = 0; i < order.size() && order.size() == layout.rank(); ++i) {
+    const int axis = resolve_axis(order[i], layout.rank());
+    view.ref.layout.shape[i] = layout.shape[axis];
+    view.ref.layout.strides_bytes[i] = layout.strides_bytes[axis];
+    ++uses[axis];
+  }
+  if (uses != Dims::filled(order.size(), 1)) {
+    fail(ErrorKind::Value, "permute: expected each of ", layout.rank(), " axes once, got ", order);
+  }
+  return view;
+}
+
+Tensor reshape(const Tensor& tensor, const nb::args& arguments) {
+  const Dims asked = dims_of_arguments(arguments);
+  const Layout& layout = tensor.ref.layout;
+  Dims shape = asked;
+  int64_t* unknown = std::find(shape.begin(), shape.end(), -1);
+  if (unknown != shape.end()) *unknown = 1;
+  const int64_t known =
+      naming_errors("reshape", [&] { return dense_layout(layout.dtype, shape).count(); });
+  if (unknown != shape.end() && known > 0) *unknown = layout.count() / known;
+  if (shape.product() != layout.count() || (unknown != shape.end() && known == 0)) {
+    fail(ErrorKind::Value, "reshape: expected a shape of ", layout.count(), " elements, got ",
+         asked);
+  }
+  Tensor view = tensor;
+  if (view.ref.layout.reshape(shape)) return view;
+  view = result_of("rearrange", tensor);
+  view.ref.layout.reshape(shape);
+  return view;
+}
+
+bool names_a_dtype(nb::handle value) {
+  if (!nb::isinstance<nb::str>(value)) return true;
+  const std::string name = nb::cast<std::string>(value);
+  return std::find(kDTypeNames.begin(), kDTypeNames.end(), name) != kDTypeNames.end();
+}
+
+void require_device(const Tensor& tensor, const std::string& name) {
+  if (&device_named(name) == tensor.ref.device) return;
+  fail(ErrorKind::Device, "cannot copy from ", tensor.ref.device->name(), " to ", name);
+}
+
+Tensor convert(const Tensor& tensor, nb::handle device, nb::handle dtype) {
+  if (dtype.is_none() && !device.is_none() && names_a_dtype(device)) std::swap(device, dtype);
+  if (!device.is_none()) require_device(tensor, nb::str(device).c_str());
+  if (dtype.is_none() || required_dtype(dtype) == tensor.ref.layout.dtype) return tensor;
+  return result_of("cast", tensor, dtype);
+}
+
+Tensor asarray(nb::handle value, const std::optional<std::string>& device) {
+  nb::object source = nb::borrow(value);
+  if (!is_tensor(source)) source = nb::module_::import_("numpy").attr("asarray")(source);
+  Tensor tensor;
+  nb::object keeper;
+  naming_errors("asarray", [&] {
+    import_tensor(source, tensor.ref, keeper);
+    check_layout(tensor.ref.layout);
+  });
+  // A PyTorch tensor can be given other memory later, so it is the storage that is held.
+  if (is_torch_tensor(source)) source = source.attr("untyped_storage")();
+  tensor.owner = nb::make_tuple(source, keeper.is_valid() ? keeper : nb::none());
+  if (device) require_device(tensor, *device);
+  return tensor;
+}
+
+nb::object to_numpy(nb::pointer_and_handle<Tensor> self) { return numpy_view(self.p->ref, self.h); }
+
+nb::object to_dlpack_capsule(const Tensor& self, nb::handle /*stream*/, nb::handle max_version,
+                             nb::handle dl_device, std::optional<bool> copy) {
+  const DeviceId id = self.ref.device->id();
+  if (!dl_device.is_none() && dims_of(dl_device) != Dims{id.type, id.index}) {
+    throw nb::buffer_error("__dlpack__: the tensor is on another device");
+  }
+  const bool versioned = !max_version.is_none() && index_of(max_version[0]) >= 1;
+  return export_dlpack(copy.value_or(false) ? result_of("rearrange", self) : self, versioned);
+}
+
+}  // namespace
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor", "A strided view of memory on a device.")
+      .def_prop_ro("shape", [](const Tensor& self) { return tuple_of(self.ref.layout.shape); })
+      .def_prop_ro(
+          "strides", [](const Tensor& self) { return tuple_of(element_strides(self.ref.layout)); },
+          "In elements.")
+      .def_prop_ro("ndim", [](const Tensor& self) { return self.ref.layout.rank(); })
+      .def_prop_ro(
+          "dtype", [](const Tensor& self) { return numpy_dtype(self.ref.layout.dtype); },
+          "A NumPy dtype, which also equals its name.")
+      .def_prop_ro("device", [](const Tensor& self) { return self.ref.device->name(); })
+      .def("__getitem__", subscript, "key"_a.none())
+      .def("__len__",
+           [](const Tensor& self) {
+             if (self.ref.layout.rank() == 0) fail(ErrorKind::Type, "rank 0 has no length");
+             return self.ref.layout.shape[0];
+           })
+      .def("permute", permute, "A view with the axes in this order.")
+      .def("reshape", reshape,
+           "A view if the strides allow one, else a copy. One extent may be -1.")
+      .def("to", convert, "device"_a.none() = nb::none(), "dtype"_a.none() = nb::none(),
+           "The tensor on a device, in a dtype, or both. It is copied only if it has to be.")
+      .def("numpy", to_numpy, "A NumPy array that shares the memory.")
+      .def(
+          "item", [](nb::pointer_and_handle<Tensor> self) { return to_numpy(self).attr("item")(); },
+          "The only element, as a Python number.")
+      .def("__bool__",
+           [](nb::pointer_and_handle<Tensor> self) { return nb::bool_(to_numpy(self)); })
+      .def(
+          "__array__",
+          [](nb::pointer_and_handle<Tensor> self, nb::handle dtype, nb::handle copy) {
+            const nb::module_ numpy = nb::module_::import_("numpy");
+            if (copy.is_none()) return numpy.attr("asarray")(to_numpy(self), dtype);
+            return numpy.attr("array")(to_numpy(self), dtype, "copy"_a = copy);
+          },
+          "dtype"_a.none() = nb::none(), "copy"_a.none() = nb::none())
+      .def("__dlpack__", to_dlpack_capsule, nb::kw_only(), "stream"_a.none() = nb::none(),
+           "max_version"_a.none() = nb::none(), "dl_device"_a.none() = nb::none(),
+           "copy"_a.none() = nb::none())
+      .def("__dlpack_device__",
+           [](const Tensor& self) {
+             return nb::make_tuple(self.ref.device->id().type, self.ref.device->id().index);
+           })
+      .def("__repr__", [](const Tensor& self) {
+        return text("<stridewise.Tensor ", self.ref.layout, " on ", self.ref.device->name(), ">");
+      });
+  module.def("asarray", asarray, "x"_a, "device"_a = nb::none(),
+             "x as an sw.Tensor that shares its memory. Lists and numbers go through NumPy.");
+  module.def(
+      "empty",
+      [](nb::handle shape, nb::handle dtype, const std::optional<std::string>& device) {
+        return naming_errors("empty", [&] {
+          return new_tensor(dense_layout(required_dtype(dtype), dims_of(shape)),
+                            device ? device_named(*device) : *devices()[0]);
+        });
+      },
+      "shape"_a, "dtype"_a = "float32", "device"_a = nb::none(),
+      "A contiguous sw.Tensor whose elements are not set.");
+}
+
+}  // namespace stridewise::python

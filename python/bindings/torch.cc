@@ -1,0 +1,106 @@
+// PyTorch tensors, through DLPack's table of C functions where PyTorch has one.
+
+#include "api/dlpack.h"
+#include "bindings/arrays.h"
+#include "bindings/dlpack_abi.h"
+
+namespace stridewise::python {
+namespace {
+
+// The references are kept for the life of the process.
+struct Torch {
+  nb::handle module;
+  nb::handle tensor_type;
+  nb::handle is_neg;
+  nb::handle requires_grad;  // the attribute's name
+  nb::handle increment_version;
+  const ExchangeTable* table = nullptr;
+};
+
+Torch torch;
+
+// Null until the program has imported PyTorch.
+const Torch* find_torch() {
+  if (torch.tensor_type.is_valid()) return &torch;
+  const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  if (!module.is_valid() || !nb::hasattr(module, "autograd")) return nullptr;
+  const auto keep = [](nb::object object) { return object.release(); };
+  Torch found{module.inc_ref(), keep(module.attr("Tensor")), {}, {}, {}};
+  found.is_neg = keep(found.tensor_type.attr("is_neg"));
+  found.requires_grad = PyUnicode_InternFromString("requires_grad");
+  found.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
+  const nb::object capsule =
+      nb::getattr(found.tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), ExchangeTable::kCapsule) != 0) {
+    const auto* table = static_cast<const ExchangeTable*>(
+        PyCapsule_GetPointer(capsule.ptr(), ExchangeTable::kCapsule));
+    if (table->version.major == 1 && table->describe != nullptr) found.table = table;
+  }
+  torch = found;
+  return &torch;
+}
+
+// A result that PyTorch owns. It holds no Python object, so freeing it needs no GIL.
+struct Result {
+  ManagedTensor managed;
+  Layout layout;
+  Dims strides;
+  Memory memory;
+};
+
+}  // namespace
+
+bool is_torch_tensor(nb::handle object) {
+  const Torch* found = find_torch();
+  return found != nullptr && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(
+                                                                  found->tensor_type.ptr()));
+}
+
+void import_torch(nb::handle tensor, TensorRef& ref, nb::object& keeper) {
+  if (nb::getattr(tensor, torch.requires_grad).is(Py_True) &&
+      torch.module.attr("is_grad_enabled")().is(Py_True)) {
+    fail(ErrorKind::Value, "expected a tensor that needs no gradient, got one that requires grad; ",
+         "use torch.no_grad() or detach()");
+  }
+  if (torch.is_neg(tensor).is(Py_True)) {
+    fail(ErrorKind::Value, "expected the values in memory, got a lazily negated tensor; use its ",
+         "resolve_neg()");
+  }
+  try {
+    if (torch.table == nullptr) {
+      keeper = import_dlpack(tensor.attr("detach")(), ref);
+      return;
+    }
+    DLTensor described;
+    if (torch.table->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+    ref = from_dlpack(described);
+  } catch (const nb::python_error& error) {
+    const std::string reason = nb::str(error.value()).c_str();
+    fail(ErrorKind::Type, "expected a strided tensor with memory of its own, got one that PyTorch ",
+         "does not export: ", reason.substr(0, reason.find('\n')));
+  }
+}
+
+// torch.empty would cost as much as the whole of PyTorch's smallest call.
+nb::object allocate_torch(const Layout& layout, const Backend& device, std::byte*& data) {
+  if (torch.table == nullptr) {
+    const Tensor tensor = new_tensor(layout, device);
+    data = tensor.ref.data;
+    return torch.module.attr("from_dlpack")(export_dlpack(tensor, /*versioned=*/false));
+  }
+  Memory memory = allocate(device, byte_range(layout).end);
+  data = memory.get();
+  auto* result = new Result{{}, layout, element_strides(layout), std::move(memory)};
+  result->managed = {{1, 0},
+                     result,
+                     [](ManagedTensor* self) { delete static_cast<Result*>(self->context); },
+                     0,
+                     to_dlpack(result->layout, result->strides, device, data)};
+  void* object = nullptr;
+  if (torch.table->import_managed(&result->managed, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
+}
+
+void raise_torch_version(nb::handle tensor) { torch.increment_version(tensor); }
+
+}  // namespace stridewise::python
