@@ -1,0 +1,120 @@
+"""What the operators compute, in plain NumPy at the precision of their arguments."""
+
+import math
+
+import numpy as np
+
+from numerics import BOOL
+
+_erfc = np.vectorize(math.erfc, otypes=[float])
+
+
+def silu(input):
+    return input / (1 + np.exp(-input))
+
+
+def gelu(input, approximate="none"):
+    x, one = input, input.dtype.type(1)
+    root_pi = np.sqrt(4 * np.arctan(one))
+    if approximate == "tanh":
+        return x / (1 + np.exp(-np.sqrt(8 * one) / root_pi * (x + 44715 * one / 10**6 * x**3)))
+    # erfc takes a float64. The second term puts back what rounding the argument loses.
+    z = np.clip(-x / np.sqrt(2 * one), -40, 40)
+    head = z.astype(float)
+    return x * (_erfc(head) - (z - head) * 2 / root_pi * np.exp(-z * z)) / 2
+
+
+def add(input, other, alpha=1):
+    return input | other if input.dtype == BOOL else input + alpha * other
+
+
+def divide(input, other, rounding_mode=None):
+    if rounding_mode is None:
+        floats = input.dtype.kind == "f"
+        return input / other if floats else input.astype("f4").astype(float) / other.astype("f4")
+    if rounding_mode == "floor":
+        return input // other
+    if input.dtype.kind == "f":
+        return np.trunc(input / other)
+    return input // other + ((input % other != 0) & ((input < 0) != (other < 0)))
+
+
+def total(input, dim=None, keepdim=False):
+    dtype = None if input.dtype.kind == "f" else np.int64
+    return input.sum(dim, dtype=dtype, keepdims=keepdim)
+
+
+def softmax(input, dim):
+    weights = np.exp(input - input.max(dim, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(dim, keepdims=True)
+
+
+def causal_softmax(x):
+    rows, columns = x.shape[-2:]
+    visible = np.tri(rows, columns, columns - rows, dtype=bool)
+    return np.where(visible, softmax(np.where(visible, x, -np.inf), -1), 0)
+
+
+def rms_norm(input, normalized_shape, weight=1, eps=None):
+    axes = tuple(range(-len(normalized_shape), 0))
+    mean = (input * input).sum(axes, keepdims=True) / max(math.prod(normalized_shape), 1)
+    return input * weight / np.sqrt(mean + eps)
+
+
+def rope(x, positions, sin, cos, interleaved=False, sign=-1):
+    half = x.shape[-1] // 2
+    first, second = (np.s_[::2], np.s_[1::2]) if interleaved else (np.s_[:half], np.s_[half:])
+    s, c = sin[positions][..., None, :], cos[positions][..., None, :]
+    result = np.empty_like(x)
+    result[..., first] = x[..., first] * c + sign * x[..., second] * s
+    result[..., second] = x[..., first] * s + x[..., second] * c
+    return result
+
+
+def linear(input, weight, bias=0, out_dtype=None):
+    return input @ weight.T + bias
+
+
+def gemm(a, b, alpha, beta, out):
+    return alpha * (a @ b) + (beta * out if beta else 0)
+
+
+def attention(
+    query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False, window=None
+):
+    if enable_gqa:
+        key, value = (t.repeat(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    queries, keys = query.shape[-2], key.shape[-2]
+    scores = query @ key.swapaxes(-1, -2) * (scale or 1 / math.sqrt(query.shape[-1]))
+    visible = np.ones(scores.shape, bool)
+    diagonal = keys - queries if is_causal == "bottom_right" else 0
+    if is_causal:
+        visible &= np.tri(queries, keys, diagonal, dtype=bool)
+    if window:
+        visible &= ~np.tri(queries, keys, diagonal - window, dtype=bool)
+    if attn_mask is not None:
+        visible &= attn_mask if attn_mask.dtype == BOOL else attn_mask != -np.inf
+        scores = scores if attn_mask.dtype == BOOL else scores + attn_mask
+    weights = np.where(visible, softmax(np.where(visible, scores, -np.inf), -1), 0)
+    poisoned = visible.astype("f4") @ np.isnan(value).astype("f4") > 0
+    return np.where(poisoned, np.nan, weights @ np.nan_to_num(value))
+
+
+def running_probabilities(logits, temperature=1, top_k=0, top_p=1):
+    """One row's candidates, best first, and the running sum of their probabilities."""
+    order = np.argsort(-logits, kind="stable")[: top_k or None]
+    running = softmax(logits[order] / temperature, 0).cumsum()
+    kept = min(np.searchsorted(running, top_p) + 1, len(order))
+    return order[:kept], running[:kept] / running[kept - 1]
+
+
+def sample(logits, uniform, **options):
+    result = np.empty(logits.shape[:-1], np.int64)
+    for index in np.ndindex(result.shape):
+        row = logits[index]
+        if not np.isfinite(row.max()) or options.get("temperature") == 0:
+            result[index] = row.argmax()
+            continue
+        order, running = running_probabilities(row, **options)
+        result[index] = order[np.searchsorted(running, uniform[index])]
+    return result
