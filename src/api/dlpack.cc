@@ -1,5 +1,7 @@
 #include "api/dlpack.h"
 
+#include <bit>
+
 #include "api/runtime.h"
 
 namespace stridewise {
@@ -67,11 +69,12 @@ TensorRef from_dlpack(const DLTensor& tensor) {
 
 Dims element_strides(const Layout& layout) {
   Dims strides = layout.strides_bytes;
+  const int64_t size = size_of(layout.dtype);
   for (int axis = 0; axis < layout.rank(); ++axis) {
-    if (layout.shape[axis] > 1 && strides[axis] % size_of(layout.dtype) != 0) {
+    if (layout.shape[axis] > 1 && (strides[axis] & (size - 1)) != 0) {
       fail(ErrorKind::Value, "expected strides of whole elements, got ", layout);
     }
-    strides[axis] /= size_of(layout.dtype);
+    strides[axis] >>= std::countr_zero(static_cast<uint64_t>(size));
   }
   return strides;
 }

@@ -20,13 +20,11 @@ class CopyStep final : public Step {
                0.1 * static_cast<double>(size_of(dtype_)), settings) {}
 
   void run(const Frame& frame) const override {
-    std::byte* const to = frame.write(destination_);
-    const std::byte* const from = frame.read(source_);
-    const Offsets& down = sweep_.rows().strides_bytes;
-    const Offsets& along = sweep_.columns().strides_bytes;
+    const Tile to = origin(frame.write(destination_), 0);
+    const ConstTile from = origin(frame.read(source_), 1);
     sweep_.for_each_tile([&](const Cursor& cursor, int64_t rows, int64_t columns, int /*thread*/) {
-      move_tile(kernels_, {to + cursor.offset_bytes(0), dtype_, down[0], along[0]},
-                {from + cursor.offset_bytes(1), dtype_, down[1], along[1]}, rows, columns);
+      move_tile(kernels_, to.shifted(cursor.offset_bytes(0)), from.shifted(cursor.offset_bytes(1)),
+                rows, columns);
     });
   }
 
@@ -35,6 +33,13 @@ class CopyStep final : public Step {
   }
 
  private:
+  template <class Byte>
+  BasicTile<Byte> origin(Byte* data, int stream) const {
+    return {data, dtype_, sweep_.rows().strides_bytes[stream],
+            sweep_.columns().strides_bytes[stream],
+            sweep_.prefetch_bytes(stream).value_or(kUnknownDistance)};
+  }
+
   Place destination_;
   Place source_;
   DType dtype_;

@@ -37,11 +37,17 @@ class GatherStep final : public Step {
     std::byte* to = frame.write(output.place);
     parallel_for(threads_, nest_.count(), Schedule::Even, [&](int64_t begin, int64_t end, int) {
       Cursor cursor(nest_, begin);
-      for (int64_t task = begin; task < end; ++task, cursor.advance()) {
-        const auto index =
-            read_as<int64_t>(mover_, indices + cursor.offset_bytes(1), problem_.indices.dtype);
-        move_tile(mover_, {to + cursor.offset_bytes(0), output.dtype, 0, output.strides_bytes[-1]},
-                  from.at(index, 0), 1, table.shape[1]);
+      const auto read_index = [&] {
+        return read_as<int64_t>(mover_, indices + cursor.offset_bytes(1), problem_.indices.dtype);
+      };
+      for (int64_t task = begin, index = read_index(); task < end; ++task) {
+        const Tile row{to + cursor.offset_bytes(0), output.dtype, 0, output.strides_bytes[-1],
+                       2048};
+        ConstTile source = from.at(index, 0);
+        cursor.advance();  // past the last index it comes round to the first
+        index = read_index();
+        source.prefetch_bytes = from.at(index, 0).data - source.data;
+        move_tile(mover_, row, source, 1, table.shape[1]);
       }
     });
   }

@@ -1,9 +1,10 @@
 // Matrix products of many rows.
 //
 // A task packs a slab of the right operand into panels that fill half the second-level cache. A few
-// rows of the left operand at a time are then converted into the first-level cache and multiplied
-// with every panel. Tasks share nothing, so threads never wait for each other.
+// rows of the left operand at a time, converted if need be, are then multiplied with every panel.
+// Tasks share nothing, so threads never wait for each other.
 
+#include <bit>
 #include <cstring>
 
 #include "backends/cpu/gemm.h"
@@ -86,8 +87,9 @@ class PackedStep final : public GemmStep {
 
   // The panel that starts at `column`, with a row for each step.
   Tile panel_at(const Block& block, int64_t column, int64_t depth) const {
-    const int64_t width = std::min(panel_, round_up(block.columns - column, kernels_.lanes));
-    return scratch_tile(block, right_ + column * steps(depth) * size_of(compute_), width);
+    const int64_t whole_vectors = (block.columns - column + kernels_.lanes - 1) & -kernels_.lanes;
+    return scratch_tile(block, right_ + column * steps(depth) * size_of(compute_),
+                        std::min(panel_, whole_vectors));
   }
 
   void pack_right(const Block& block, int64_t first, int64_t depth) const {
@@ -115,43 +117,52 @@ class PackedStep final : public GemmStep {
     }
   }
 
-  // Multiplies up to kGroupRows rows with the slab that starts at depth `first`.
-  void multiply_group(const Block& block, ConstTile left, int64_t rows, int64_t first,
-                      int64_t depth, Tile sums) const {
-    const TileKernels<kTileRows>& tiles = paired_ ? kernels_.paired : kernels_.packed;
+  // Multiplies a tile of rows with every panel. `job` lacks only what goes by the panel.
+  void multiply_panels(const Block& block, TileJob job, int64_t rows, int64_t k, int64_t depth,
+                       Tile sums) const {
+    const auto& tiles = (paired_ ? kernels_.paired : kernels_.packed)[rows - 1];
+    const int vector_shift = std::countr_zero(static_cast<uint64_t>(mover_.vector_bytes));
+    for (int64_t column = 0; column < block.columns; column += panel_) {
+      const Tile panel = panel_at(block, column, depth);
+      job.right = panel.at(steps(k), 0).data;
+      job.right_stride_bytes = panel.row_stride_bytes;
+      job.sums = sums.at(0, column).data;
+      tiles[(panel.row_stride_bytes >> vector_shift) - 1](job);
+      job.next = nullptr;
+    }
+  }
+
+  // Multiplies up to kGroupRows rows with a slab. `left` starts at the slab's first depth.
+  void multiply_group(const Block& block, ConstTile left, int64_t rows, int64_t depth, Tile sums,
+                      bool accumulate) const {
     const Tile staged{block.scratch + left_, packed_dtype_, kLeftStride * size_of(compute_),
-                      size_of(packed_dtype_)};
+                      size_of(packed_dtype_), 0};
+    const bool dense = left.has_dense_rows();
+    const bool in_place = dense && left.dtype == packed_dtype_ && (!paired_ || depth % 2 == 0);
     // Rows that run across memory are transposed a whole group at a time.
-    const int64_t batch = left.has_dense_rows() ? kTileRows : kGroupRows;
+    const int64_t batch = dense ? kTileRows : kGroupRows;
+    left.prefetch_bytes = 0;  // the kernel does it
     for (int64_t top = 0; top < rows; top += batch) {
       const int64_t height = std::min(batch, rows - top);
       for (int64_t k = 0; k == 0 || k < depth; k += run_) {
         const int64_t count = std::min(run_, depth - k);
-        stage_rows(staged, left.at(top, first + k), height, count);
+        if (!in_place) stage_rows(staged, left.at(top, k), height, count);
+        const ConstTile factors = in_place ? left.at(top, k) : ConstTile(staged);
         TileJob job{};
-        job.left_row_stride_bytes = staged.row_stride_bytes;
+        job.left_row_stride_bytes = factors.row_stride_bytes;
         job.left_depth_stride_bytes = size_of(compute_);
         job.sums_stride_bytes = sums.row_stride_bytes;
         job.depth = steps(count);
-        job.accumulate = first + k > 0;
-        if (left.has_dense_rows()) {
-          job.next =
-              (k + run_ < depth ? left.at(top, first + k + run_) : left.at(top + batch, first))
-                  .data;
+        job.accumulate = accumulate || k > 0;
+        if (dense) {
+          job.next = (k + run_ < depth ? left.at(top, k + run_) : left.at(top + batch, 0)).data;
           job.next_row_stride_bytes = left.row_stride_bytes;
           job.next_piece_bytes = (paired_ ? 32 : 16) * left.column_stride_bytes;
         }
         for (int64_t row = 0; row < height; row += kTileRows) {
-          for (int64_t column = 0; column < block.columns; column += panel_) {
-            const Tile panel = panel_at(block, column, depth);
-            job.left = staged.at(row, 0).data;
-            job.right = panel.at(steps(k), 0).data;
-            job.right_stride_bytes = panel.row_stride_bytes;
-            job.sums = sums.at(top + row, column).data;
-            const int64_t vectors = panel.row_stride_bytes / mover_.vector_bytes;
-            tiles[std::min<int64_t>(kTileRows, height - row) - 1][vectors - 1](job);
-            job.next = nullptr;
-          }
+          job.left = factors.at(row, 0).data;
+          multiply_panels(block, job, std::min<int64_t>(kTileRows, height - row), k, depth,
+                          sums.at(top + row, 0));
         }
       }
     }
@@ -170,7 +181,7 @@ class PackedStep final : public GemmStep {
       for (int64_t row = 0; row < block.rows; row += kGroupRows) {
         const int64_t rows = std::min(kGroupRows, block.rows - row);
         const Tile sums = all_sums.at(direct || slab_depth_ < total ? row : 0, 0);
-        multiply_group(block, block.left.at(row, 0), rows, first, depth, sums);
+        multiply_group(block, block.left.at(row, first), rows, depth, sums, first > 0);
         if (!direct && first + depth == total) finish(block, sums, row, rows);
       }
     }

@@ -25,6 +25,9 @@ class MapStep final : public Step {
         sweep_(loop, tile_elements(loop, streams_), 0.7, settings),
         divisor_name_(problem.divisor_name) {
     streams_.reserve(sweep_.tile_rows(), sweep_.tile_columns(), scratch_);
+    for (int s = 0; s < loop.outer.streams; ++s) {
+      if (const auto bytes = sweep_.prefetch_bytes(s)) streams_.set_prefetch(s, *bytes);
+    }
     if (problem.divisor >= 0) divisor_.emplace(problem.inputs[problem.divisor], set_);
   }
 

@@ -32,7 +32,7 @@ class RowsStep final : public Step {
     tiles_.axes.push_back(loop_.rows.in_steps_of(tile_rows_));
     threads_ = threads_for(settings, tiles_.count(), static_cast<double>(problem.output.count()));
     streams_.reserve(tile_rows_, columns, scratch_);
-    if (kernel_.keeps) kept_ = scratch_.reserve(columns * size_of(compute_) + kWorkspaceAlignment);
+    if (kernel_.keeps) kept_ = scratch_.reserve(columns * size_of(compute_) + kKeptSlackBytes);
   }
 
   void run(const Frame& frame) const override {

@@ -55,6 +55,10 @@ void Streams::reserve(int64_t tile_rows, int64_t tile_columns, ScratchLayout& sc
   }
 }
 
+void Streams::set_prefetch(int stream, int64_t bytes) {
+  if (streams_[stream].route == Route::Direct) streams_[stream].operand.prefetch_bytes = bytes;
+}
+
 void Streams::open(const Frame& frame, const Cursor& cursor, int64_t rows, int64_t columns,
                    std::byte* scratch, Operand* operands, double* numbers) const {
   for (int s = 0; s < std::ssize(streams_); ++s) {
@@ -66,7 +70,7 @@ void Streams::open(const Frame& frame, const Cursor& cursor, int64_t rows, int64
     } else if (stream.route == Route::Number) {
       operand.data = reinterpret_cast<std::byte*>(numbers + s);
       kernels_.convert[static_cast<int>(stream.kernel_dtype)][static_cast<int>(stream.dtype)](
-          operand.data, 0, data, 0, 1, 1);
+          {operand.data}, {data}, 1, 1);
     } else {
       operand.data = scratch + stream.scratch_offset;
       if (s < outputs_) continue;

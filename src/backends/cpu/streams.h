@@ -22,6 +22,7 @@ class Streams {
   int64_t staged_bytes() const;
   // Completes the plan.
   void reserve(int64_t tile_rows, int64_t tile_columns, ScratchLayout& scratch);
+  void set_prefetch(int stream, int64_t bytes);
   std::string explain() const;
 
   // Calls body(operands) on the tile at `cursor`.

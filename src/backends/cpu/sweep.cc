@@ -19,6 +19,13 @@ bool permutes_runs(const ElementLoop& loop) {
   return false;
 }
 
+bool repeats_a_row(const ElementLoop& loop) {
+  for (int s = 0; s < loop.outer.streams && loop.rows.extent > 1; ++s) {
+    if (loop.rows.strides_bytes[s] == 0 && loop.columns.strides_bytes[s] != 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 ElementLoop with_long_rows(ElementLoop loop) {
@@ -35,12 +42,17 @@ Sweep::Sweep(ElementLoop loop, int64_t tile_elements, double cycles_per_element,
     const int64_t side = int64_t{1} << (std::bit_width(static_cast<uint64_t>(tile_elements)) / 2);
     width = std::max(side, tile_elements / rows().extent / 64 * 64);
   }
+  // A row that repeats, such as a bias, then stays in the first-level cache.
+  if (!loop_.transposes && repeats_a_row(loop_) && columns().extent >= 2048)
+    width = std::min<int64_t>(width, 1024);
   tile_columns_ = std::min(columns().extent, width);
   tile_rows_ = tile_elements / tile_columns_;
   if (tile_rows_ > 64) tile_rows_ -= tile_rows_ % 64;
-  if (permutes_runs(loop_)) {
+  const int64_t elements = loop_.outer.count() * rows().extent * columns().extent;
+  const bool cached = elements * std::abs(columns().strides_bytes[0]) <= level2_cache_bytes();
+  if (!cached && permutes_runs(loop_) && tile_rows_ >= 16) {
     // Few enough rows that each is a stream for the prefetcher.
-    tile_rows_ = std::min<int64_t>(tile_rows_, 16);
+    tile_rows_ = 16;
     row_axis_ = -3;
   }
   tile_rows_ = std::min(tile_rows_, rows().extent);
@@ -49,8 +61,12 @@ Sweep::Sweep(ElementLoop loop, int64_t tile_elements, double cycles_per_element,
   tiles_.axes.insert(tiles_.axes.end() + row_axis_ + 2, rows().in_steps_of(tile_rows_));
   tiles_.axes.push_back(columns().in_steps_of(tile_columns_));
   tasks_ = tiles_.count();
-  const int64_t elements = loop_.outer.count() * rows().extent * columns().extent;
   threads_ = threads_for(settings, tasks_, cycles_per_element * static_cast<double>(elements));
+}
+
+std::optional<int64_t> Sweep::prefetch_bytes(int stream) const {
+  if (row_axis_ == -2) return std::nullopt;
+  return loop_.outer.axes.back().strides_bytes[stream];
 }
 
 std::string Sweep::explain() const {

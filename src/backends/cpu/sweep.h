@@ -1,6 +1,7 @@
 // Cuts an element loop into tiles and deals them out to threads, for the map and copy steps.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "backends/cpu/parallel.h"
@@ -19,6 +20,8 @@ class Sweep {
   int64_t tile_rows() const { return tile_rows_; }
   int64_t tile_columns() const { return tile_columns_; }
   int threads() const { return threads_; }
+  // For a stream whose tiles are short and far apart, the distance to its next one.
+  std::optional<int64_t> prefetch_bytes(int stream) const;
   std::string explain() const;
 
   // Calls body(cursor, rows, columns, thread) for each tile.

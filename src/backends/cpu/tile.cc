@@ -20,10 +20,18 @@ void copy_one_by_one(Tile to, ConstTile from, int64_t rows, int64_t columns) {
   }
 }
 
-void convert_dense(const MoveKernels& kernels, Tile to, ConstTile from, int64_t rows,
+template <class Byte>
+MovedRows<Byte> rows_of(const BasicTile<Byte>& tile, int64_t columns) {
+  return {tile.data, tile.row_stride_bytes,
+          tile.prefetch_bytes != kUnknownDistance
+              ? tile.prefetch_bytes
+              : prefetch_distance(columns * size_of(tile.dtype), tile.row_stride_bytes)};
+}
+
+void convert_dense(const MoveKernels& kernels, const Tile& to, const ConstTile& from, int64_t rows,
                    int64_t columns) {
   kernels.convert[static_cast<int>(to.dtype)][static_cast<int>(from.dtype)](
-      to.data, to.row_stride_bytes, from.data, from.row_stride_bytes, rows, columns);
+      rows_of(to, columns), rows_of(from, columns), rows, columns);
 }
 
 // The dtypes are the same, and the rows of at least one side are not dense.
@@ -33,8 +41,8 @@ void copy_strided(const MoveKernels& kernels, Tile to, ConstTile from, int64_t r
   // A vector square costs as much as copying about five of its rows by element.
   const bool fills_squares = std::min(rows, columns) * size * 4 > kernels.vector_bytes;
   if (to.has_dense_rows() && from.row_stride_bytes == size && fills_squares) {
-    return kernels.transpose[static_cast<int>(to.dtype)](to.data, to.row_stride_bytes, from.data,
-                                                         from.column_stride_bytes, rows, columns);
+    return kernels.transpose[static_cast<int>(to.dtype)](
+        {to.data, to.row_stride_bytes}, {from.data, from.column_stride_bytes}, rows, columns);
   }
   if (columns < 16 && rows > columns) {
     to = to.transposed();
@@ -75,16 +83,14 @@ void convert_strided(const MoveKernels& kernels, Tile to, ConstTile from, int64_
 
 }  // namespace
 
-void move_tile(const MoveKernels& kernels, Tile to, ConstTile from, int64_t rows, int64_t columns) {
+void move_tile(const MoveKernels& kernels, const Tile& to, const ConstTile& from, int64_t rows,
+               int64_t columns) {
   if (rows <= 0 || columns <= 0) return;
-  if (columns == 1 ||
-      (rows > 1 && std::abs(to.row_stride_bytes) < std::abs(to.column_stride_bytes))) {
-    to = to.transposed();
-    from = from.transposed();
-    std::swap(rows, columns);
-  }
-  if (columns == 1 || (to.has_dense_rows() && from.has_dense_rows())) {
+  if ((to.has_dense_rows() && from.has_dense_rows() && columns > 1) || rows * columns == 1) {
     convert_dense(kernels, to, from, rows, columns);
+  } else if (columns == 1 ||
+             (rows > 1 && std::abs(to.row_stride_bytes) < std::abs(to.column_stride_bytes))) {
+    move_tile(kernels, to.transposed(), from.transposed(), columns, rows);
   } else if (to.dtype == from.dtype) {
     copy_strided(kernels, to, from, rows, columns);
   } else {

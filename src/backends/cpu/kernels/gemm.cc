@@ -37,6 +37,9 @@ void multiply_tile(const TileJob& job) {
   Vec<T> sums[kRows][kVectors];
   HWY_UNROLL(24)
   for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec<T>(0);
+  for (int i = 0; kMode != Mode::Streamed && i < kRows; ++i) {
+    prefetch_range<kVectors * sizeof(Vec<T>), 2>(job.sums, i * job.sums_stride_bytes);
+  }
   const std::byte* left = job.left;
   const std::byte* right = job.right;
   const std::byte* next = job.next;
@@ -48,10 +51,11 @@ void multiply_tile(const TileJob& job) {
       steps = HWY_MIN(remaining, kPieceDepth);
     }
     remaining -= steps;
-    HWY_UNROLL(2)
     for (; steps > 0; --steps) {
       if constexpr (kMode == Mode::Streamed) {
         prefetch_range<kVectors * kVectorBytes, 2>(right, kPieceDepth * job.right_stride_bytes);
+      } else if constexpr (kRows == kTileRows) {
+        prefetch_range<kVectors * kVectorBytes>(right, 4 * kVectors * kVectorBytes);
       }
       Vec<T> vectors[kVectors];
       HWY_UNROLL(4)
@@ -68,14 +72,16 @@ void multiply_tile(const TileJob& job) {
       right += job.right_stride_bytes;
     }
   }
-  std::byte* const first = job.sums;
+  std::byte* row = job.sums;
   const int64_t stride = job.sums_stride_bytes;
   const bool accumulate = job.accumulate;
-  HWY_UNROLL(24)
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    std::byte* to = first + i / kVectors * stride + i % kVectors * sizeof(Vec<T>);
-    const Vec<T> sum = sums[i / kVectors][i % kVectors];
-    store(accumulate ? load<T>(to) + sum : sum, to);
+  HWY_UNROLL(6)
+  for (int i = 0; i < kRows; ++i, row += stride) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) {
+      std::byte* to = row + v * sizeof(Vec<T>);
+      store(accumulate ? load<T>(to) + sums[i][v] : sums[i][v], to);
+    }
   }
 }
 
@@ -108,10 +114,10 @@ template <class T, Storage kRight, int kRows>
 HWY_FLATTEN void multiply_dots(const DotJob& given) {
   constexpr int64_t kBytes = kStoredBytes<T, kRight>;
   const DotJob job = given;
-  const int64_t ahead = prefetch_distance(job.depth * kBytes * kDotColumns,
-                                          job.right_stride_bytes * kDotColumns) == 2048
-                            ? HWY_MAX(2048, job.right_stride_bytes * kDotColumns)
-                            : job.right_stride_bytes * kDotColumns * 4;
+  // The same place in a later group of rows.
+  int64_t ahead = kDotColumns * job.right_stride_bytes;
+  for (int64_t bytes = kDotColumns * job.depth * kBytes; bytes > 0 && bytes < 2048; bytes *= 2)
+    ahead *= 2;
   for (int64_t column = 0; column < job.columns; column += kDotColumns) {
     const int64_t width = HWY_MIN(kDotColumns, job.columns - column);
     const std::byte* right[kDotColumns];
@@ -128,7 +134,7 @@ HWY_FLATTEN void multiply_dots(const DotJob& given) {
       }
       HWY_UNROLL(4)
       for (int j = 0; j < kDotColumns; ++j) {
-        prefetch<2>(right[j] + k * kBytes, ahead);
+        prefetch<3>(right[j] + k * kBytes, ahead);
         const Vec<T> vector = load<T, kRight>(right[j] + k * kBytes, count);
         for (int i = 0; i < kRows; ++i) {
           sums[i * kDotColumns + j] = multiply_add(factors[i], vector, sums[i * kDotColumns + j]);

@@ -35,7 +35,9 @@ constexpr int64_t prefetch_distance(int64_t row_bytes, int64_t row_stride_bytes)
   constexpr int64_t kBytes = 2048;
   if (row_bytes > kBytes || row_stride_bytes == row_bytes) return kBytes;
   int64_t rows = 1;
-  while (rows < 16 && rows * row_bytes < kBytes) rows *= 2;
+  // Rows a multiple of 4 KiB apart compete for one set of the first-level cache.
+  const int64_t most = row_stride_bytes % 4096 == 0 ? 2 : 16;
+  while (rows < most && rows * row_bytes < kBytes) rows *= 2;
   return rows * row_stride_bytes;
 }
 
@@ -48,9 +50,17 @@ struct Operand {
 
 // --- Moving and converting
 
-// Strides are between rows. A transposition's rows and columns are those of its destination.
-using MoveKernel = void (*)(std::byte* to, int64_t to_stride_bytes, const std::byte* from,
-                            int64_t from_stride_bytes, int64_t rows, int64_t columns);
+template <class Byte>
+struct MovedRows {
+  Byte* data;
+  int64_t stride_bytes = 0;
+  int64_t prefetch_bytes = 0;
+};
+using Target = const MovedRows<std::byte>&;
+using Source = const MovedRows<const std::byte>&;
+
+// A transposition's rows and columns are those of its target.
+using MoveKernel = void (*)(Target to, Source from, int64_t rows, int64_t columns);
 
 struct MoveKernels {
   int64_t vector_bytes;
@@ -69,6 +79,8 @@ MapKernel map_kernel(InstructionSet set, const Formula& formula, DType compute);
 
 // --- Rows
 
+inline constexpr int64_t kKeptSlackBytes = 256;
+
 struct RowsJob {
   const Operand* operands;  // the output, then the inputs
   const double* scalars;
@@ -76,7 +88,7 @@ struct RowsJob {
   int64_t columns;
   int64_t visible;       // columns of the first row; clamped to the row
   int64_t visible_step;  // from row to row
-  std::byte* kept;       // room for a row of the compute type, and a vector more
+  std::byte* kept;       // room for a row of the compute type, and kKeptSlackBytes more
 };
 
 struct RowsKernel {

@@ -6,8 +6,8 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/map.cc"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/kernels/block-inl.h"
 #include "backends/cpu/kernels/lookup.h"
-#include "backends/cpu/kernels/storage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
@@ -17,34 +17,36 @@ namespace {
 
 template <class F, class T>
 struct CompiledMap {
-  using V = Vec<T>;
-  using Counts = Arity<decltype(&F::template apply<V>)>;
+  using Counts = Arity<decltype(&F::template apply<Vec<T>>)>;
   static constexpr int kInputs = Counts::kInputs;
   static constexpr int kOutputs = Counts::kOutputs;
 
+  template <class W, class Count, size_t... kInput, size_t... kOutput>
+  static HWY_INLINE void step(const Operand* operands, int64_t column, Count count,
+                              std::index_sequence<kInput...> /*inputs*/,
+                              std::index_sequence<kOutput...> /*outputs*/) {
+    const auto results = F::apply(load_operand<W>(operands[kOutputs + kInput], column, count)...);
+    if constexpr (kOutputs == 1) {
+      store_operand(results, operands[0], column, count);
+    } else {
+      (store_operand(std::get<kOutput>(results), operands[kOutput], column, count), ...);
+    }
+  }
+
   static HWY_FLATTEN void run(const Operand* given, int64_t rows, int64_t columns) {
+    constexpr auto kIn = std::make_index_sequence<kInputs>{};
+    constexpr auto kOut = std::make_index_sequence<kOutputs>{};
     // A copy, which stores through byte pointers cannot alias.
     Operand operands[kOutputs + kInputs];
-    for (int i = 0; i < kOutputs + kInputs; ++i) operands[i] = given[i];
-    const auto apply = [](auto... values) { return F::apply(values...); };
+    std::memcpy(operands, given, sizeof(operands));
     for (int64_t row = 0; row < rows; ++row) {
-      for_each_block<T>(columns, [&](int64_t column, auto vectors, auto count) {
-        V inputs[kInputs][vectors()];
-        V outputs[kOutputs][vectors()];
-        HWY_UNROLL(16)
-        for (int i = 0; i < kInputs; ++i) {
-          load_block(operands[kOutputs + i], column, count, inputs[i]);
-        }
-        HWY_UNROLL(4)
-        for (int v = 0; v < kBlockVectors; ++v) {
-          if (v == vectors()) break;
-          const Values<V, kOutputs> results{
-              call_on(apply, inputs, v, std::make_index_sequence<kInputs>{})};
-          for (int i = 0; i < kOutputs; ++i) outputs[i][v] = results[i];
-        }
-        HWY_UNROLL(16)
-        for (int i = 0; i < kOutputs; ++i) store_block(outputs[i], operands[i], column, count);
-      });
+      int64_t column = 0;
+      for (; column + kLanesOf<Block<T>> <= columns; column += kLanesOf<Block<T>>) {
+        step<Block<T>>(operands, column, Whole{}, kIn, kOut);
+      }
+      for (; column < columns; column += kLanes<T>) {
+        step<Vec<T>>(operands, column, columns - column, kIn, kOut);
+      }
       HWY_UNROLL(16)
       for (int i = 0; i < kOutputs + kInputs; ++i) operands[i].data += operands[i].row_stride_bytes;
     }

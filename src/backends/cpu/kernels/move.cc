@@ -9,7 +9,7 @@
 #include <bit>
 #include <tuple>
 
-#include "backends/cpu/kernels/storage-inl.h"
+#include "backends/cpu/kernels/block-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
@@ -30,23 +30,29 @@ using Unsigned = std::tuple_element_t<std::bit_width(uint64_t{kBytes}) - 1,
 
 // --- Copying
 
-HWY_FLATTEN void copy_bytes(std::byte* to, int64_t to_stride, const std::byte* from,
-                            int64_t from_stride, int64_t rows, int64_t bytes) {
-  Operand source{const_cast<std::byte*>(from), 0, prefetch_distance(bytes, from_stride), {}};
-  Operand target{to, 0, prefetch_distance(bytes, to_stride), {}};
-  for (int64_t row = 0; row < rows; ++row, source.data += from_stride, target.data += to_stride) {
-    for_each_block<uint8_t>(bytes, [&](int64_t column, auto vectors, auto count) {
-      Vec<uint8_t> block[vectors()];
-      load_block(source, column, count, block);
-      store_block(block, target, column, count);
-    });
+// Loads as one storage and stores as another.
+template <class T, Storage kTo, Storage kFrom>
+HWY_NOINLINE HWY_FLATTEN void move_rows(Target to, Source from, int64_t rows, int64_t columns) {
+  Operand source{const_cast<std::byte*>(from.data), from.stride_bytes, from.prefetch_bytes, kFrom};
+  Operand target{to.data, to.stride_bytes, to.prefetch_bytes, kTo};
+  for (int64_t row = 0; row < rows; ++row) {
+    int64_t column = 0;
+    for (; column + kLanesOf<Block<T>> <= columns; column += kLanesOf<Block<T>>) {
+      store_operand(load_operand<Block<T>>(source, column, Whole{}), target, column, Whole{});
+    }
+    for (; column + kLanes<T> <= columns; column += kLanes<T>) {
+      store_operand(load_operand<Vec<T>>(source, column, Whole{}), target, column, Whole{});
+    }
+    const int64_t rest = columns - column;
+    if (rest > 0) store_operand(load_operand<Vec<T>>(source, column, rest), target, column, rest);
+    source.data += source.row_stride_bytes;
+    target.data += target.row_stride_bytes;
   }
 }
 
 template <int64_t kBytes>
-void copy(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
-          int64_t rows, int64_t columns) {
-  copy_bytes(to, to_stride, from, from_stride, rows, columns * kBytes);
+void copy(Target to, Source from, int64_t rows, int64_t columns) {
+  move_rows<uint8_t, Storage::Native, Storage::Native>(to, from, rows, columns * kBytes);
 }
 
 // --- Converting
@@ -98,65 +104,50 @@ Element<kTo> converted(Element<kFrom> x) {
 
 // The compiler vectorises this loop for each target. A half here is held as f32.
 template <DType kTo, DType kFrom>
-HWY_NOINLINE HWY_FLATTEN void convert_plain(std::byte* to, int64_t to_stride, const std::byte* from,
-                                            int64_t from_stride, int64_t rows, int64_t columns) {
+HWY_NOINLINE HWY_FLATTEN void convert_plain(Target to, Source from, int64_t rows, int64_t columns) {
   using From = Element<kFrom>;
-  for (int64_t row = 0; row < rows; ++row, to += to_stride, from += from_stride) {
+  for (int64_t row = 0; row < rows; ++row) {
+    std::byte* const target = to.data + row * to.stride_bytes;
+    const std::byte* const source = from.data + row * from.stride_bytes;
     for (int64_t i = 0; i < columns; ++i) {
-      store_one(converted<kTo, kFrom>(load_one<From>(from + i * sizeof(From))),
-                to + i * sizeof(Element<kTo>));
+      store_one(converted<kTo, kFrom>(load_one<From>(source + i * sizeof(From))),
+                target + i * sizeof(Element<kTo>));
     }
   }
 }
 
 template <DType kTo, DType kFrom>
-HWY_NOINLINE HWY_FLATTEN void convert_floats(std::byte* to, int64_t to_stride,
-                                             const std::byte* from, int64_t from_stride,
-                                             int64_t rows, int64_t columns) {
-  Operand source{const_cast<std::byte*>(from), 0,
-                 prefetch_distance(columns * size_of(kFrom), from_stride),
-                 *storage_of(kFrom, DType::F32)};
-  Operand target{to, 0, prefetch_distance(columns * size_of(kTo), to_stride),
-                 *storage_of(kTo, DType::F32)};
-  for (int64_t row = 0; row < rows; ++row, source.data += from_stride, target.data += to_stride) {
-    for_each_block<float>(columns, [&](int64_t column, auto vectors, auto count) {
-      Vec<float> block[vectors()];
-      load_block(source, column, count, block);
-      store_block(block, target, column, count);
-    });
-  }
-}
+constexpr MoveKernel kConvertFloats =
+    &move_rows<float, *storage_of(kTo, DType::F32), *storage_of(kFrom, DType::F32)>;
 
 struct Leg {
   MoveKernel kernel;
   int64_t element_bytes;
 };
 
-HWY_NOINLINE void through_floats(Leg second, Leg first, std::byte* to, int64_t to_stride,
-                                 const std::byte* from, int64_t from_stride, int64_t rows,
+HWY_NOINLINE void through_floats(Leg second, Leg first, Target to, Source from, int64_t rows,
                                  int64_t columns) {
   constexpr int64_t kPiece = 512;
   alignas(kCacheLineBytes) std::byte floats[kPiece * sizeof(float)];
-  for (int64_t row = 0; row < rows; ++row, to += to_stride, from += from_stride) {
+  for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < columns; i += kPiece) {
       const int64_t count = HWY_MIN(kPiece, columns - i);
-      first.kernel(floats, 0, from + i * first.element_bytes, 0, 1, count);
-      second.kernel(to + i * second.element_bytes, 0, floats, 0, 1, count);
+      first.kernel({floats}, {from.data + row * from.stride_bytes + i * first.element_bytes}, 1,
+                   count);
+      second.kernel({to.data + row * to.stride_bytes + i * second.element_bytes}, {floats}, 1,
+                    count);
     }
   }
 }
 
 template <DType kTo, DType kFrom>
-void convert_half(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
-                  int64_t rows, int64_t columns) {
+void convert_half(Target to, Source from, int64_t rows, int64_t columns) {
   if constexpr (is_half(kFrom)) {
     through_floats({&convert_plain<kTo, DType::F32>, size_of(kTo)},
-                   {&convert_floats<DType::F32, kFrom>, 2}, to, to_stride, from, from_stride, rows,
-                   columns);
+                   {kConvertFloats<DType::F32, kFrom>, 2}, to, from, rows, columns);
   } else {
-    through_floats({&convert_floats<kTo, DType::F32>, 2},
-                   {&convert_plain<DType::F16, kFrom>, size_of(kFrom)}, to, to_stride, from,
-                   from_stride, rows, columns);
+    through_floats({kConvertFloats<kTo, DType::F32>, 2},
+                   {&convert_plain<DType::F16, kFrom>, size_of(kFrom)}, to, from, rows, columns);
   }
 }
 
@@ -165,7 +156,7 @@ constexpr MoveKernel converter() {
   if constexpr (kTo == kFrom) {
     return &copy<size_of(kTo)>;
   } else if constexpr (compute_type(kTo) == DType::F32 && compute_type(kFrom) == DType::F32) {
-    return &convert_floats<kTo, kFrom>;
+    return kConvertFloats<kTo, kFrom>;
   } else if constexpr (is_half(kTo) || is_half(kFrom)) {
     return &convert_half<kTo, kFrom>;
   } else {
@@ -227,13 +218,14 @@ HWY_INLINE void transpose_square(const auto& load_row, const auto& store_row) {
 }
 
 template <class T>
-HWY_FLATTEN void transpose(std::byte* to, int64_t to_stride, const std::byte* from,
-                           int64_t from_stride, int64_t rows, int64_t columns) {
+HWY_FLATTEN void transpose(Target to, Source from, int64_t rows, int64_t columns) {
   constexpr int64_t kSide = kLanes<T>;
+  const int64_t to_stride = to.stride_bytes;
+  const int64_t from_stride = from.stride_bytes;
   for (int64_t column = 0; column < columns; column += kSide) {
     for (int64_t row = 0; row < rows; row += kSide) {
-      const std::byte* source = from + column * from_stride + row * sizeof(T);
-      std::byte* target = to + row * to_stride + column * sizeof(T);
+      const std::byte* source = from.data + column * from_stride + row * sizeof(T);
+      std::byte* target = to.data + row * to_stride + column * sizeof(T);
       const int64_t height = HWY_MIN(kSide, rows - row);
       const int64_t width = HWY_MIN(kSide, columns - column);
       if (height == kSide && width == kSide) {

@@ -6,8 +6,8 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/rows.cc"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/kernels/block-inl.h"
 #include "backends/cpu/kernels/lookup.h"
-#include "backends/cpu/kernels/storage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
@@ -15,122 +15,157 @@ namespace {
 
 #include "ops/formulas/rows.inc"
 
-template <class T, int kInputs>
+struct Adding {
+  template <class V>
+  static HWY_INLINE V merge(V a, V b) {
+    return a + b;
+  }
+  static constexpr double kIdentity = 0;
+};
+
+struct Maximising {
+  template <class V>
+  static HWY_INLINE V merge(V a, V b) {
+    return max(a, b);
+  }
+  static constexpr double kIdentity = -std::numeric_limits<double>::infinity();
+};
+
+template <class F, class T>
 class Row {
  public:
-  using Value = Vec<T>;
+  using Value = Block<T>;
 
-  explicit Row(const RowsJob& job)
-      : scalars_(job.scalars), kept_(reinterpret_cast<T*>(job.kept)), output_(job.operands[0]) {
-    for (int i = 0; i < kInputs; ++i) inputs_[i] = job.operands[1 + i];
-  }
-
-  Value scalar(int index) const { return Value(scalars_[index]); }
-  Value length() const { return Value(length_); }
-
-  Value max(const auto& function) const {
-    const auto larger = [](Value a, Value b) { return HWY_NAMESPACE::max(a, b); };
-    return fold<false>(function, Value(-std::numeric_limits<T>::infinity()), larger);
-  }
-  Value sum(const auto& function) const {
-    return fold<false>(function, Value(0), [](Value a, Value b) { return a + b; });
-  }
-  Value sum_and_keep(const auto& function) const {
-    return fold<true>(function, Value(0), [](Value a, Value b) { return a + b; });
+  HWY_INLINE explicit Row(const RowsJob& job)
+      : scalars_(job.scalars),
+        kept_(reinterpret_cast<T*>(job.kept)),
+        looks_ahead_(job.columns <= kLookAheadColumns) {
+    std::memcpy(operands_, job.operands, sizeof(operands_));
   }
 
-  void write(const auto& function) const {
-    for_each_block<T>(length_, [&](int64_t column, auto vectors, auto count) {
-      Value results[vectors()];
-      evaluate(function, column, count, results);
-      store_block(results, output_, column, count);
-    });
-  }
-  void write_kept(const auto& function) const {
-    for_each_block<T>(length_, [&](int64_t column, auto vectors, auto count) {
-      Value results[vectors()];
-      for (int v = 0; v < vectors(); ++v) {
-        results[v] = function(load(kept_ + column + v * kLanes<T>));
-      }
-      store_block(results, output_, column, count);
-    });
+  HWY_INLINE Value scalar(int index) const { return Value(scalars_[index]); }
+  HWY_INLINE Value length() const { return Value(length_); }
+  HWY_INLINE Value max(const auto& function) const { return fold<Maximising, false>(function); }
+  HWY_INLINE Value sum(const auto& function) const { return fold<Adding, false>(function); }
+  HWY_INLINE Value sum_and_keep(const auto& function) const { return fold<Adding, true>(function); }
+
+  HWY_INLINE void write(const auto& function) const {
+    int64_t column = 0;
+    for (; column + kBlock <= length_; column += kBlock) {
+      fetch_next_input(column);
+      store_operand(evaluate(function, column, Whole{}), operands_[0], column, Whole{});
+    }
+    const int64_t rest = length_ - column;
+    if (rest > 0) store_operand(evaluate(function, column, rest), operands_[0], column, rest);
   }
 
-  template <class F>
-  void apply_and_advance(int64_t visible, int64_t columns) {
+  HWY_INLINE void write_kept(const auto& function) const {
+    int64_t column = 0;
+    for (; column + kBlock <= length_; column += kBlock) {
+      store_operand(function(load_all<Value>(kept_ + column)), operands_[0], column, Whole{});
+    }
+    const int64_t rest = length_ - column;
+    if (rest > 0)
+      store_operand(function(load_all<Value>(kept_ + column)), operands_[0], column, rest);
+  }
+
+  HWY_INLINE void apply_and_advance(int64_t visible, int64_t columns) {
     length_ = visible;
     if (visible > 0) F::apply(*this);
     if (visible < columns) {
-      const int64_t size = output_.storage == Storage::Native ? sizeof(T) : 2;
-      std::memset(output_.data + visible * size, 0, (columns - visible) * size);
+      const int64_t size = element_bytes(operands_[0]);
+      std::memset(operands_[0].data + visible * size, 0, (columns - visible) * size);
     }
-    output_.data += output_.row_stride_bytes;
-    for (Operand& input : inputs_) input.data += input.row_stride_bytes;
+    HWY_UNROLL(8)
+    for (int i = 0; i <= F::kInputs; ++i) operands_[i].data += operands_[i].row_stride_bytes;
   }
 
  private:
-  template <int kVectors>
-  void evaluate(const auto& function, int64_t column, auto count,
-                Value (&results)[kVectors]) const {
-    Value blocks[kInputs][kVectors];
-    HWY_UNROLL(8)
-    for (int i = 0; i < kInputs; ++i) load_block(inputs_[i], column, count, blocks[i]);
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      results[v] = call_on(function, blocks, v, std::make_index_sequence<kInputs>{});
-    }
+  static constexpr int64_t kBlock = kLanesOf<Value>;
+  // Longer rows would push each other out of the second-level cache.
+  static constexpr int64_t kLookAheadColumns = 16384;
+
+  static HWY_INLINE int64_t element_bytes(const Operand& operand) {
+    return operand.storage == Storage::Native ? sizeof(T) : 2;
   }
 
-  // Runs of eight terms are merged in turn, and the runs pairwise: the error grows as log n.
-  template <bool kKeep>
-  Value fold(const auto& function, Value identity, const auto& merge) const {
-    constexpr int64_t kBlock = kBlockVectors * kLanes<T>;
-    Value pending[64];  // one for each set bit of `runs`
+  // A pass that works from the cache keeps memory busy with what a later pass will need.
+  HWY_INLINE void fetch(const Operand& operand, int64_t offset_bytes, int64_t column) const {
+    if (!looks_ahead_) return;
+    if (operand.storage == Storage::Native) {
+      prefetch_range<kBlock * sizeof(T), 2>(operand.data, offset_bytes + column * sizeof(T));
+    } else {
+      prefetch_range<kBlock * 2, 2>(operand.data, offset_bytes + column * 2);
+    }
+  }
+  HWY_INLINE void fetch_next_input(int64_t column) const {
+    fetch(operands_[1], operands_[1].row_stride_bytes, column);
+  }
+
+  template <size_t... kInput>
+  HWY_INLINE Value evaluate(const auto& function, int64_t column, auto count,
+                            std::index_sequence<kInput...> /*inputs*/) const {
+    return function(load_operand<Value>(operands_[1 + kInput], column, count)...);
+  }
+  HWY_INLINE Value evaluate(const auto& function, int64_t column, auto count) const {
+    return evaluate(function, column, count, std::make_index_sequence<F::kInputs>{});
+  }
+
+  template <class Fold>
+  static HWY_INLINE Vec<T> merge_block(const Value& block) {
+    const Twin<Vec<T>> half = Fold::merge(block.low, block.high);
+    return Fold::merge(half.low, half.high);
+  }
+
+  // Runs of eight blocks are merged in turn, and the runs pairwise: the error grows as log n.
+  template <class Fold, bool kKeep>
+  HWY_INLINE Value fold(const auto& function) const {
+    Vec<T> pending[48];  // one for each set bit of `runs`
     int depth = 0;
     int64_t column = 0;
     for (int64_t runs = 0; column + kBlock <= length_; ++runs) {
-      Value totals[kBlockVectors] = {identity, identity, identity, identity};
+      Value totals(Fold::kIdentity);
       const int64_t last = HWY_MIN(length_ - kBlock, column + 7 * kBlock);
       for (; column <= last; column += kBlock) {
-        Value terms[kBlockVectors];
-        evaluate(function, column, Whole{}, terms);
-        for (int v = 0; v < kBlockVectors; ++v) {
-          if constexpr (kKeep) store(terms[v], kept_ + column + v * kLanes<T>);
-          totals[v] = merge(totals[v], terms[v]);
+        const Value terms = evaluate(function, column, Whole{});
+        if constexpr (kKeep) {
+          store_all(terms, kept_ + column);
+          fetch_next_input(column);
         }
+        if constexpr (kKeep || !F::kKeeps) fetch(operands_[0], 0, column);
+        totals = Fold::merge(totals, terms);
       }
-      Value total = merge(merge(totals[0], totals[1]), merge(totals[2], totals[3]));
+      Vec<T> total = merge_block<Fold>(totals);
       for (int64_t carry = runs; (carry & 1) != 0; carry >>= 1) {
-        total = merge(pending[--depth], total);
+        total = Fold::merge(pending[--depth], total);
       }
       pending[depth++] = total;
     }
-    Value total = identity;
-    for (; column < length_; column += kLanes<T>) {
-      Value terms[1];
-      evaluate(function, column, HWY_MIN(kLanes<T>, length_ - column), terms);
-      const Value term = select(first_lanes<T>(length_ - column), terms[0], identity);
-      if constexpr (kKeep) store(term, kept_ + column);
-      total = merge(total, term);
+    Vec<T> total(Fold::kIdentity);
+    if (const int64_t rest = length_ - column; rest > 0) {
+      const Value terms = select(first_lanes_of<Value>(rest), evaluate(function, column, rest),
+                                 Value(Fold::kIdentity));
+      if constexpr (kKeep) store_all(terms, kept_ + column);
+      total = merge_block<Fold>(terms);
     }
-    while (depth > 0) total = merge(pending[--depth], total);
-    return merge_lanes(total, merge);
+    while (depth > 0) total = Fold::merge(pending[--depth], total);
+    return Value(merge_lanes(total, [](Vec<T> a, Vec<T> b) { return Fold::merge(a, b); }));
   }
 
   const double* scalars_;
   T* kept_;
-  Operand output_;
-  Operand inputs_[kInputs];
+  bool looks_ahead_;
+  Operand operands_[1 + F::kInputs];
   int64_t length_ = 0;
 };
 
 template <class F, class T>
 struct CompiledRows {
   static HWY_FLATTEN void run(const RowsJob& job) {
-    Row<T, F::kInputs> row(job);
+    Row<F, T> row(job);
     for (int64_t i = 0; i < job.rows; ++i) {
       const int64_t visible = job.visible + i * job.visible_step;
-      row.template apply_and_advance<F>(HWY_MIN(HWY_MAX(visible, 0), job.columns), job.columns);
+      row.apply_and_advance(HWY_MIN(HWY_MAX(visible, 0), job.columns), job.columns);
     }
   }
 

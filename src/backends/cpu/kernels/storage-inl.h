@@ -106,13 +106,17 @@ HWY_INLINE Vec<float> widen(Halves halves, StorageTag<Storage::BF16> /*format*/)
   return float_of(hn::ShiftLeft<16>(hn::PromoteTo(Tag<uint32_t>{}, halves)));
 }
 
-// To nearest even: half a unit is added, less one unless the last bit that stays is odd.
-HWY_INLINE Halves narrow(Vec<float> x, StorageTag<Storage::BF16> /*format*/) {
+// Leaves bf16 in the upper half of each lane. To nearest even: half a unit is added, less one
+// unless the last bit that stays is odd.
+HWY_INLINE Bits round_to_bf16(Vec<float> x) {
   const Bits bits = bits_of(x);
   const Condition<uint32_t> odd{hn::TestBit(bits.raw, Bits(0x10000).raw)};
-  const Vec<float> rounded = float_of(bits + select(odd, Bits(0x8000), Bits(0x7FFF)));
-  const Vec<float> nan(std::numeric_limits<float>::quiet_NaN());
-  return low_halves(hn::ShiftRight<16>(bits_of(select(equal(x, x), rounded, nan)).raw));
+  const Condition<uint32_t> number{hn::RebindMask(Tag<uint32_t>{}, equal(x, x).raw)};
+  return select(number, bits + select(odd, Bits(0x8000), Bits(0x7FFF)), Bits(0x7FC00000));
+}
+
+HWY_INLINE Halves narrow(Vec<float> x, StorageTag<Storage::BF16> /*format*/) {
+  return low_halves(hn::ShiftRight<16>(round_to_bf16(x).raw));
 }
 
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
@@ -187,60 +191,6 @@ HWY_INLINE void with_storage(Storage storage, const Body& body) {
     if (storage == Storage::F16) return body(StorageTag<Storage::F16>{});
   }
   body(StorageTag<Storage::Native>{});
-}
-
-// One kernel serves every dtype by branching around the loads and stores of a block of vectors.
-inline constexpr int kBlockVectors = 4;
-
-template <class T, int kVectors, class Count>
-HWY_INLINE void load_block(const Operand& operand, int64_t column, Count count,
-                           Vec<T> (&block)[kVectors]) {
-  if (operand.storage == Storage::Splat) {
-    const Vec<T> value(load_one<T>(operand.data));
-    for (Vec<T>& vector : block) vector = value;
-    return;
-  }
-  with_storage<T>(operand.storage, [&](auto storage) {
-    constexpr int64_t kBytes = kStoredBytes<T, storage()>;
-    const std::byte* from = operand.data + column * kBytes;
-    prefetch_range<kVectors * kLanes<T> * kBytes>(from, operand.prefetch_bytes);
-    for (int i = 0; i < kVectors; ++i) {
-      block[i] = load<T, storage()>(from + i * kLanes<T> * kBytes, count);
-    }
-  });
-}
-
-template <class T, int kVectors, class Count>
-HWY_INLINE void store_block(const Vec<T> (&block)[kVectors], const Operand& operand, int64_t column,
-                            Count count) {
-  with_storage<T>(operand.storage, [&](auto storage) {
-    constexpr int64_t kBytes = kStoredBytes<T, storage()>;
-    std::byte* to = operand.data + column * kBytes;
-    prefetch_range<kVectors * kLanes<T> * kBytes>(to, operand.prefetch_bytes);
-    for (int i = 0; i < kVectors; ++i) {
-      store<storage()>(block[i], to + i * kLanes<T> * kBytes, count);
-    }
-  });
-}
-
-// Calls body(column, vectors, count) on whole blocks, then on single vectors for the rest.
-template <class T, class Body>
-HWY_INLINE void for_each_block(int64_t columns, const Body& body) {
-  constexpr int64_t kBlock = kBlockVectors * kLanes<T>;
-  int64_t column = 0;
-  for (; column + kBlock <= columns; column += kBlock) {
-    body(column, std::integral_constant<int, kBlockVectors>{}, Whole{});
-  }
-  for (; column < columns; column += kLanes<T>) {
-    body(column, std::integral_constant<int, 1>{}, HWY_MIN(kLanes<T>, columns - column));
-  }
-}
-
-// function(blocks[0][vector], blocks[1][vector], ...)
-template <class V, size_t kInputs, size_t kVectors, class Function, size_t... kIndex>
-HWY_INLINE auto call_on(const Function& function, const V (&blocks)[kInputs][kVectors], int vector,
-                        std::index_sequence<kIndex...> /*inputs*/) {
-  return function(blocks[kIndex][vector]...);
 }
 
 }  // namespace stridewise::cpu::HWY_NAMESPACE

@@ -42,6 +42,8 @@ struct Vec {
 
 template <class T>
 struct Condition {
+  using Lane = T;
+
   hn::Mask<Tag<T>> raw;
 };
 
