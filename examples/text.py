@@ -1,0 +1,80 @@
+"""Between text and tokens: the tokenizer, the chat template and streaming."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import NoReturn
+
+import jinja2
+import jinja2.sandbox
+import tokenizers
+
+from checkpoint import ModelError, read_json
+
+
+def refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # the library raises the base class
+            raise ModelError(
+                f"could not read {folder / 'tokenizer.json'}: {error}. Pass a model that has one."
+            ) from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        settings = read_json(folder / "tokenizer_config.json", required=False)
+        self._special_tokens = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        file, template = folder / "chat_template.jinja", settings.get("chat_template")
+        if isinstance(template, list):
+            template = {item["name"]: item["template"] for item in template}.get("default")
+        self.chat_template: str | None = file.read_text("utf-8") if file.exists() else template
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text).ids)
+
+    def encode_chat(self, message: str) -> list[int]:
+        # The template comes with the model, so it runs in a sandbox. The message is only its data.
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = json.dumps
+        try:
+            text = environment.from_string(self.chat_template or "").render(
+                messages=[{"role": "user", "content": message}],
+                add_generation_prompt=True,
+                raise_exception=refuse,
+                strftime_now=datetime.now().strftime,
+                **self._special_tokens,
+            )
+        except jinja2.TemplateError as error:
+            raise ModelError(f"the chat template failed: {error}. Pass --raw.") from error
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def stream(self, before: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text of `tokens`, piece by piece.
+
+        A token's text depends on its neighbours (a leading space, part of a character), so each
+        is decoded together with the ones before it.
+        """
+        shown, pending = list(before[-8:]), []
+
+        def new_text() -> str:
+            known = len(self._tokenizer.decode(shown))
+            return str(self._tokenizer.decode(shown + pending)[known:])
+
+        for token in tokens:
+            pending.append(token)
+            text = new_text()
+            if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield text
+                shown, pending = pending, []
+        yield new_text()
