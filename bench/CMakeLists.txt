@@ -1,0 +1,7 @@
+find_package(benchmark QUIET)
+if(benchmark_FOUND)
+  add_executable(bench_calls calls.cc)
+  target_link_libraries(bench_calls PRIVATE stridewise stridewise_warnings benchmark::benchmark)
+else()
+  message(STATUS "Google Benchmark is not installed (Debian: libbenchmark-dev); skipping bench_calls")
+endif()

@@ -184,7 +184,7 @@ LAYERS = ((1, 64, 33), (4, 257, 70), (8, 15, 129), (9, 100, 64), (50, 300, 100),
 
 
 def product_roundings(left):
-    """Equal terms round alike and come near the published worst case; random ones stay far inside."""
+    """Equal terms round alike and near the published worst case; random ones stay far inside."""
     depth = left.shape[-1]
     if (left == left[..., :1]).all():
         return min(depth, 256) + depth / 256 + 2

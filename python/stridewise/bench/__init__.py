@@ -1,0 +1,1 @@
+"""Times the operators beside PyTorch and beside the limits of the machine."""

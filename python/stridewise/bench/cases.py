@@ -1,0 +1,137 @@
+"""The benchmark's cases: every operator, at sizes that language models use."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import stridewise as sw
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # the operator, and after a dot the variant
+    arguments: Callable[[], tuple[Any, ...]]
+    # From the torch module and the arguments; by default, PyTorch's operator of the same name.
+    in_torch: Callable[..., Any] | None = None
+    keywords: dict[str, Any] = field(default_factory=dict)
+    flops: int = 0  # set where arithmetic is the limit, and not memory
+    moved_bytes: Callable[[Any], int] | None = None  # from the result; by default, all operands'
+
+
+def torch_rope(torch: Any, x: Any, positions: Any, sin: Any, cos: Any) -> Any:
+    s, c = sin[positions][:, None], cos[positions][:, None]
+    u, v = x.chunk(2, -1)
+    return torch.cat((u * c - v * s, u * s + v * c), -1)
+
+
+def torch_causal_softmax(torch: Any, x: Any) -> Any:
+    future = torch.ones(x.shape[-2:], dtype=torch.bool).triu(1)
+    return x.masked_fill(future, -math.inf).softmax(-1)
+
+
+def torch_sample(torch: Any, logits: Any, uniform: Any, top_k: int = 0, top_p: float = 1) -> Any:
+    values, indices = logits.topk(top_k) if top_k else logits.sort(descending=True)
+    running = values.float().softmax(-1).cumsum(-1)
+    last = running.shape[-1] - 1
+    kept = running.gather(-1, (running < top_p).sum(-1, True).clamp(max=last))
+    return indices.gather(-1, (running < uniform[:, None] * kept).sum(-1, True))[:, 0]
+
+
+def contiguous(torch: Any, x: Any) -> Any:
+    return x.contiguous()
+
+
+class Cases:
+    def __init__(self, dtype: str) -> None:
+        self.dtype, self.random = dtype, np.random.default_rng(0)
+
+    def __call__(self, *shape: int) -> Any:
+        return sw.cast(self.random.standard_normal(shape, np.float32), self.dtype)
+
+    def __iter__(self) -> Iterator[Case]:
+        for suffix, rows in (("", 1536), (".small", 24)):
+            for case in self.streaming(rows, 3072):
+                yield Case(case.name + suffix, case.arguments, case.in_torch, case.keywords)
+        yield from self.products()
+        yield from self.others()
+
+    def streaming(self, rows: int, width: int) -> Iterator[Case]:
+        t = self
+        for name in ("add", "sub", "mul", "div"):
+            yield Case(name, lambda: (t(rows, width), t(rows, width)))
+        yield Case("add.bias", lambda: (t(rows, width), t(width)))
+        yield Case("add.transposed", lambda: (t(rows, width), t(width, rows).T))
+        yield Case("mul.number", lambda: (t(rows, width), 0.5))
+        other = "bfloat16" if self.dtype == "float32" else "float32"
+        yield Case(
+            "cast", lambda: (t(rows, width), other), lambda torch, x, to: x.to(getattr(torch, to))
+        )
+        for name in ("silu", "gelu"):
+            yield Case(name, lambda: (t(rows, width),))
+        yield Case("gelu.tanh", lambda: (t(rows, width),), keywords={"approximate": "tanh"})
+        yield Case(
+            "swiglu",
+            lambda: tuple(np.split(t(rows, 2 * width), 2, -1)),
+            lambda torch, gate, up: torch.nn.functional.silu(gate) * up,
+        )
+        yield Case(
+            "rope",
+            lambda: (t(rows, width // 128, 128), np.arange(rows), t(rows, 64), t(rows, 64)),
+            torch_rope,
+        )
+        yield Case("rearrange.transpose", lambda: (t(width, rows).T,), contiguous)
+        yield Case(
+            "rearrange.heads", lambda: (t(rows, width // 128, 128).swapaxes(0, 1),), contiguous
+        )
+        for name in ("sum", "amax", "argmax", "softmax"):
+            for variant, dim in (("inner", 1), ("outer", 0)):
+                yield Case(f"{name}.{variant}", lambda: (t(rows, width),), keywords={"dim": dim})
+        yield Case("rms_norm", lambda: (t(rows, width), (width,), t(width), 1e-5))
+
+    def products(self) -> Iterator[Case]:
+        t = self
+
+        def linear(rows: int, depth: int = 3072, width: int = 3072) -> Case:
+            flops = 2 * rows * depth * width if rows > 8 else 0
+            return Case(
+                f"linear.rows{rows}", lambda: (t(rows, depth), t(width, depth)), flops=flops
+            )
+
+        yield from map(linear, (1, 4, 16, 100, 768))
+        yield Case("matmul.vector", lambda: (t(3072), t(3072, 3072)))
+        yield Case("matmul.square", lambda: (t(1000, 1000), t(1000, 1000)), flops=2 * 1000**3)
+        yield Case(
+            "gemm.batched",
+            lambda: (t(24, 384, 128), t(24, 384, 128).swapaxes(1, 2)),
+            lambda torch, a, b, alpha: torch.baddbmm(a[:, :, :1], a, b, beta=0, alpha=alpha),
+            {"alpha": 0.125},
+            flops=2 * 24 * 384 * 384 * 128,
+        )
+        yield Case(
+            "scaled_dot_product_attention.prefill",
+            lambda: (t(1, 24, 768, 128), t(1, 8, 768, 128), t(1, 8, 768, 128)),
+            keywords={"is_causal": True, "enable_gqa": True},
+            flops=2 * 24 * 768 * 768 * 128,
+        )
+        yield Case(
+            "scaled_dot_product_attention.decode",
+            lambda: (t(1, 24, 1, 128), t(1, 8, 6000, 128), t(1, 8, 6000, 128)),
+            keywords={"enable_gqa": True},
+        )
+
+    def others(self) -> Iterator[Case]:
+        t, uniform = self, np.array([0.37], np.float32)
+        yield Case("causal_softmax", lambda: (t(24, 384, 384),), torch_causal_softmax)
+        yield Case(
+            "embedding",
+            lambda: (self.random.integers(8192, size=768), t(8192, 3072)),
+            moved_bytes=lambda result: int(2 * result.nbytes),
+        )
+        for name, value in (("top_k", 40), ("top_p", 0.9)):
+            yield Case(
+                f"sample.{name}", lambda: (t(1, 128256), uniform), torch_sample, {name: value}
+            )
+        yield Case("add.tiny", lambda: (t(8), t(8)))
