@@ -49,10 +49,16 @@ using Integers = std::vector<int64_t>;
 // Describes the caller's memory. Strides count elements; without them the tensor is row-major. A
 // view of const elements is refused as an output.
 class TensorView {
+  // A plain DLDataType could be made from a braced shape, and the constructors would be ambiguous.
+  struct DType : DLDataType {
+    DType(const std::same_as<DLDataType> auto& dtype) : DLDataType(dtype) {}
+    DType(DLDataTypeCode kind, uint8_t width_bits, uint16_t lane_count)
+        : DLDataType{static_cast<uint8_t>(kind), width_bits, lane_count} {}
+  };
+
  public:
   template <class T>
-  TensorView(T* data, DLDataType dtype, Integers shape, Integers strides = {},
-             DLDevice device = kCpu)
+  TensorView(T* data, DType dtype, Integers shape, Integers strides = {}, DLDevice device = kCpu)
       : data_(const_cast<std::remove_const_t<T>*>(data)),
         dtype_(dtype),
         shape_(std::move(shape)),
@@ -69,12 +75,14 @@ class TensorView {
       : TensorView(data, kDTypeOf<std::remove_const_t<T>>, std::move(shape), std::move(strides),
                    device) {}
   TensorView(const DLTensor& tensor)
-      : TensorView(static_cast<char*>(tensor.data) + tensor.byte_offset, tensor.dtype,
-                   Integers(tensor.shape, tensor.shape + tensor.ndim),
-                   tensor.strides == nullptr
-                       ? Integers()
-                       : Integers(tensor.strides, tensor.strides + tensor.ndim),
-                   tensor.device) {}
+      : TensorView(tensor.data, tensor.dtype, {}, {}, tensor.device) {
+    if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+      throw Error(SW_ERROR_VALUE, "TensorView: expected 0 or more axes, and an extent for each");
+    }
+    if (data_ != nullptr) data_ = static_cast<char*>(data_) + tensor.byte_offset;
+    shape_.assign(tensor.shape, tensor.shape + tensor.ndim);
+    if (tensor.strides != nullptr) strides_.assign(tensor.strides, tensor.strides + tensor.ndim);
+  }
 
   void* data() const { return data_; }
   DLDataType dtype() const { return dtype_; }
@@ -105,8 +113,11 @@ class TensorView {
 // A number that remembers whether it is a bool, an integer or real.
 class Number {
  public:
-  Number(bool value) : argument_(sw_bool(nullptr, value ? 1 : 0)) {}
-  Number(std::integral auto value) : argument_(sw_integer(nullptr, static_cast<int64_t>(value))) {}
+  // No constructor takes a plain bool, to which every pointer would convert.
+  template <std::integral T>
+  Number(T value)
+      : argument_(std::is_same_v<T, bool> ? sw_bool(nullptr, static_cast<int>(value))
+                                          : sw_integer(nullptr, static_cast<int64_t>(value))) {}
   Number(std::floating_point auto value) : argument_(sw_real(nullptr, value)) {}
 
   sw_argument named(const char* name) const {
