@@ -1,0 +1,45 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_executable(internal_tests
+  bf16_dot_test.cc cache_test.cc layout_test.cc planner_test.cc registry_test.cc tracer_test.cc)
+target_link_libraries(internal_tests PRIVATE stridewise_internal)
+
+# Sees only what a user sees: the public headers and the shared library.
+add_executable(public_tests allocations.cc c_caller.c c_interface_test.cc cpp_interface_test.cc)
+target_link_libraries(public_tests PRIVATE stridewise stridewise_warnings Threads::Threads)
+set_target_properties(public_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
+
+foreach(target internal_tests public_tests)
+  target_link_libraries(${target} PRIVATE GTest::gtest_main)
+  target_compile_options(${target} PRIVATE -O1)  # they take longer to build than to run
+  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endforeach()
+
+# A wheel's build has no install rules, and absolute directories would escape the scratch prefix.
+if(SKBUILD OR IS_ABSOLUTE "${CMAKE_INSTALL_LIBDIR}" OR IS_ABSOLUTE "${CMAKE_INSTALL_INCLUDEDIR}")
+  return()
+endif()
+
+# A program that links a sanitised library needs the sanitizer's runtime.
+string(REGEX MATCHALL "-fsanitize=[^ ]+" sanitizers "${CMAKE_CXX_FLAGS}")
+list(JOIN sanitizers " " sanitizers)
+set(steps install find_package pkg_config)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  list(APPEND steps exports)
+endif()
+foreach(step IN LISTS steps)
+  add_test(NAME Installed.${step} COMMAND "${CMAKE_COMMAND}" -DSTEP=${step}
+    "-DBUILD=${PROJECT_BINARY_DIR}" "-DCONFIG=$<CONFIG>"
+    "-DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/installed"
+    "-DLIBDIR=${CMAKE_INSTALL_LIBDIR}" "-DINCLUDEDIR=${CMAKE_INSTALL_INCLUDEDIR}"
+    "-DC_COMPILER=${CMAKE_C_COMPILER}" "-DCXX_COMPILER=${CMAKE_CXX_COMPILER}"
+    "-DGENERATOR=${CMAKE_GENERATOR}" "-DFLAGS=${sanitizers}" "-DNM=${CMAKE_NM}"
+    -P "${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake")
+  if(step STREQUAL "install")
+    set_tests_properties(Installed.${step} PROPERTIES FIXTURES_SETUP installed)
+  else()
+    set_tests_properties(Installed.${step} PROPERTIES FIXTURES_REQUIRED installed)
+  endif()
+endforeach()
+set_tests_properties(Installed.pkg_config PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped: ")
