@@ -49,9 +49,12 @@ class Weights:
     """The tensors of a folder's safetensors files, read one at a time."""
 
     def __init__(self, folder: Path) -> None:
-        index = read_json(folder / "model.safetensors.index.json", required=False)
+        index = folder / "model.safetensors.index.json"
+        shards = read_json(index, required=False).get("weight_map", {})
+        if not isinstance(shards, dict):
+            raise ModelError(f"{index} does not map tensors to files. Fetch the model again.")
         self._files: dict[str, Any] = {}
-        for name in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]:
+        for name in sorted(set(map(str, shards.values()))) or ["model.safetensors"]:
             try:
                 file = safetensors.safe_open(folder / name, framework="numpy")
             except (OSError, safetensors.SafetensorError) as error:

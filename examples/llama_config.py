@@ -32,6 +32,13 @@ def require(what: str, value: object, supported: tuple[object, ...]) -> None:
         )
 
 
+def positive(raw: dict[str, Any], name: str, default: int | None = None) -> int:
+    value = raw[name] if default is None else raw.get(name) or default
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} is {value!r}")
+    return value
+
+
 def rotary_frequencies(raw: dict[str, Any], head_width: int) -> tuple[float, ...]:
     rope = raw | (raw.get("rope_parameters") or {}) | (raw.get("rope_scaling") or {})
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -53,7 +60,7 @@ def rotary_frequencies(raw: dict[str, Any], head_width: int) -> tuple[float, ...
 
 
 def attention_windows(raw: dict[str, Any]) -> tuple[int | None, ...]:
-    layers = range(raw["num_hidden_layers"])
+    layers = range(positive(raw, "num_hidden_layers"))
     if raw["model_type"] == "mistral":
         return tuple(raw.get("sliding_window", 4096) for _ in layers)
     if raw["model_type"] == "llama" or not raw.get("use_sliding_window"):
@@ -69,22 +76,22 @@ def parse_config(raw: dict[str, Any]) -> Config:
     require("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
     require("quantization_config", raw.get("quantization_config"), (None,))
     try:
-        heads = raw["num_attention_heads"]
-        head_width = raw.get("head_dim") or raw["hidden_size"] // heads
+        heads = positive(raw, "num_attention_heads")
+        head_width = positive(raw, "head_dim", positive(raw, "hidden_size") // heads)
         return Config(
-            vocabulary=raw["vocab_size"],
-            hidden=raw["hidden_size"],
-            intermediate=raw["intermediate_size"],
+            vocabulary=positive(raw, "vocab_size"),
+            hidden=positive(raw, "hidden_size"),
+            intermediate=positive(raw, "intermediate_size"),
             heads=heads,
-            key_heads=raw.get("num_key_value_heads") or heads,
+            key_heads=positive(raw, "num_key_value_heads", heads),
             head_width=head_width,
-            eps=raw.get("rms_norm_eps", 1e-6),
-            max_positions=raw.get("max_position_embeddings", 2048),
+            eps=float(raw.get("rms_norm_eps", 1e-6)),
+            max_positions=positive(raw, "max_position_embeddings", 2048),
             tied=raw.get("tie_word_embeddings", False),
             frequencies=rotary_frequencies(raw, head_width),
             windows=attention_windows(raw),
         )
     except KeyError as error:
         raise ModelError(f"config.json lacks {error}. Fetch the model again.") from error
-    except (TypeError, ZeroDivisionError) as error:
+    except (IndexError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ModelError(f"config.json has a bad value ({error}). Fetch it again.") from error

@@ -36,7 +36,10 @@ class Tokenizer:
         file, template = folder / "chat_template.jinja", settings.get("chat_template")
         if isinstance(template, list):
             template = {item["name"]: item["template"] for item in template}.get("default")
-        self.chat_template: str | None = file.read_text("utf-8") if file.exists() else template
+        try:
+            self.chat_template: str | None = file.read_text("utf-8") if file.exists() else template
+        except (OSError, ValueError) as error:
+            raise ModelError(f"could not read {file}: {error}. Fetch the model again.") from error
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
@@ -55,7 +58,7 @@ class Tokenizer:
                 strftime_now=datetime.now().strftime,
                 **self._special_tokens,
             )
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise ModelError(f"the chat template failed: {error}. Pass --raw.") from error
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
