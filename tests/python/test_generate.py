@@ -1,0 +1,255 @@
+"""examples/generate.py against Hugging Face transformers, and as a command."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from numpy.testing import assert_allclose
+from safetensors.numpy import save_file
+
+import generate
+import llama
+from checkpoint import ModelError, Weights, fetch, read_json
+from llama_config import parse_config
+from numerics import BF16, normal
+from text import Tokenizer
+
+
+@pytest.fixture
+def transformers(torch):
+    return pytest.importorskip("transformers", reason="needs transformers to compare with")
+
+
+def load(folder, dtype="float32"):
+    config = parse_config(read_json(folder / "config.json"))
+    return llama.Model(config, Weights(folder), dtype, "cpu")
+
+
+def test_the_real_model_agrees_with_transformers(torch, transformers):
+    try:
+        folder = fetch(generate.DEFAULT_MODEL, [*generate.SMALL_FILES, "model*.safetensors"])
+    except ModelError as error:
+        pytest.skip(str(error))
+    model, tokenizer = load(folder), Tokenizer(folder)
+    their_model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    their_model.generation_config.eos_token_id = None
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    for chat, text in (
+        (True, "Explain in two sentences why the sky is blue."),
+        (True, "Écris un poème sur la mer 🌊"),
+        (False, "def fibonacci(n):"),
+    ):
+        prompt = tokenizer.encode_chat(text) if chat else tokenizer.encode(text)
+        if chat:
+            text = their_tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+            )
+        inputs = their_tokenizer(text, add_special_tokens=not chat, return_tensors="pt")
+        want = their_model.generate(**inputs, max_new_tokens=32, do_sample=False)[0].tolist()
+        assert [*prompt, *llama.generate(model, prompt, 32)] == want
+
+
+SMALL = {
+    "vocab_size": 260,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+ARCHITECTURES = {
+    "llama.untied": {"num_key_value_heads": 4},
+    "llama.tied": {"tie_word_embeddings": True, "rms_norm_eps": 0.01},
+    "llama.biases": {"attention_bias": True, "mlp_bias": True},
+    "llama.linear_rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    "llama.llama3_rope": {"rope_parameters": LLAMA3_ROPE},
+    "llama.sharded": {"head_dim": 16},
+    "mistral": {"sliding_window": 7},
+    "qwen2": {},
+    "qwen2.window": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32},
+}
+
+
+@pytest.mark.parametrize("label", ARCHITECTURES)
+def test_logits_agree_with_transformers(label, tmp_path, torch, transformers):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(label.split(".")[0], **SMALL | ARCHITECTURES[label])
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
+    tokens = torch.randint(config.vocab_size, (llama.PREFILL_TOKENS + 30,)).tolist()
+    with torch.no_grad():
+        # The usual start, with biases 0, norms 1 and attention nearly even, would hide mistakes.
+        for name, parameter in theirs.named_parameters():
+            parameter.normal_(1 if "norm" in name else 0, 0.2)
+        want = theirs(torch.tensor([tokens])).logits[0].numpy()
+    theirs.save_pretrained(tmp_path, max_shard_size="60KB" if "sharded" in label else "1GB")
+    assert (tmp_path / "model.safetensors.index.json").exists() == ("sharded" in label)
+
+    model = load(tmp_path)
+    for ends in ((1, 2, 3, 20, 21), range(len(tokens) - 3, len(tokens) + 1)):
+        context = llama.Context(model, len(tokens))
+        for end in ends:
+            logits = context.extend(tokens[context.length : end])
+            assert_allclose(logits.numpy(), want[end - 1], rtol=0, atol=2e-4)
+
+
+# No byte occurs twice, so a model can recite this from the last token alone.
+ANSWER = "ok é→🙂!"
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}>"
+RATES = r"prefill \d+\.\d tok/s, decode \d+\.\d tok/s"
+
+
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    """A model with a token for each byte, which follows ">" with ANSWER and then stops."""
+    folder = tmp_path_factory.mktemp("reciter")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {symbol: i for i, symbol in enumerate(alphabet)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    chain = tokenizer.encode(f">{ANSWER}</s>").ids
+    assert len(set(chain)) == len(chain)
+    config = SMALL | {"model_type": "llama", "num_hidden_layers": 1, "eos_token_id": chain[-1]}
+    (folder / "config.json").write_text(json.dumps(config))
+    settings = {"bos_token": "<s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    embedding, head = normal(260, 48), np.zeros((260, 48))
+    head[chain[1:]] = embedding[chain[:-1]]
+    weights = {"model.embed_tokens": embedding, "lm_head": head, "model.norm": np.ones(48)}
+    for name in ("input", "post_attention"):
+        weights[f"model.layers.0.{name}_layernorm"] = np.ones(48)
+    for part, shapes in {
+        "self_attn": {"q": (48, 48), "k": (24, 48), "v": (24, 48), "o": (48, 48)},
+        "mlp": {"gate": (80, 48), "up": (80, 48), "down": (48, 80)},
+    }.items():
+        weights |= {f"model.layers.0.{part}.{n}_proj": normal(*s) / 50 for n, s in shapes.items()}
+    stored = {f"{name}.weight": value.astype(BF16) for name, value in weights.items()}
+    save_file(stored, folder / "model.safetensors")
+    return folder
+
+
+def command(model, *arguments, python=(), **environment):
+    return subprocess.run(
+        [sys.executable, *python, generate.__file__, "--model", model, *arguments],
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1"} | environment,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=120,
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "want"),
+    [
+        *((["--dtype", dtype], ANSWER) for dtype in ("float32", "bfloat16", "float16")),
+        (["--raw", "--prompt", "o"], ANSWER[1:]),
+        (["--raw", "--prompt", "!"], ""),
+        (["--max-tokens", "1"], "o"),
+        (["--prompt", "{{ 1 / 0 }} {% if"], ANSWER),
+    ],
+    ids=str,
+)
+def test_the_command(arguments, want, reciter):
+    done = command(reciter, *arguments, python=["-X", "importtime"])
+    assert (done.returncode, done.stdout) == (0, want)
+    assert re.fullmatch(RATES, done.stderr.splitlines()[-1])
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "stridewise" in imported
+    assert not imported & {"torch", "transformers"}
+
+
+def test_a_seed_repeats_a_sample(reciter):
+    model = load(reciter)
+    first, again, other = (list(llama.generate(model, [5], 20, 30, seed)) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_characters_stream_whole(reciter):
+    tokenizer = Tokenizer(reciter)
+    tokens = tokenizer.encode(ANSWER)
+    assert list(filter(None, tokenizer.stream(tokenizer.encode("→→→"), tokens))) == list(ANSWER)
+    assert "".join(tokenizer.stream([], tokens[:-2])) == "ok é→\N{REPLACEMENT CHARACTER}"
+
+
+def test_template_syntax_in_a_prompt_stays_text(reciter):
+    tokenizer, text = Tokenizer(reciter), "{{ 7 * 7 }} {% raw %} {# <&> #} {0} %s"
+    assert tokenizer.encode_chat(text) == tokenizer.encode(f"<s>{text}>")
+
+
+def assert_refused(done, message):
+    assert done.returncode in (1, 2)
+    assert done.stdout == ""
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+# A file, and None to remove it, a length to cut it to, bytes to hold, or JSON fields to change.
+DAMAGE = [
+    ("config.json", {"model_type": "gpt2"}, "'gpt2'"),
+    ("config.json", {"rope_scaling": {"rope_type": "yarn"}}, "'yarn'"),
+    ("config.json", {"quantization_config": {"bits": 4}}, "quantization_config"),
+    ("config.json", {"intermediate_size": 64}, "has shape"),
+    ("config.json", {"num_hidden_layers": 2}, "lack model.layers.1"),
+    ("config.json", {"vocab_size": "260"}, "config.json"),
+    ("config.json", {"rms_norm_eps": "small"}, "config.json"),
+    ("config.json", {"max_position_embeddings": 8}, "the prompt has"),
+    ("config.json", 20, "config.json"),
+    ("tokenizer.json", None, "tokenizer.json"),
+    ("tokenizer_config.json", {"chat_template": "{% if"}, "--raw"),
+    ("tokenizer_config.json", {"chat_template": "{{ messages + 1 }}"}, "--raw"),
+    ("chat_template.jinja", b"\xff\xfe", "chat_template.jinja"),
+    ("model.safetensors", None, "model.safetensors"),
+    ("model.safetensors", 9000, "model.safetensors"),
+    ("model.safetensors.index.json", b'{"weight_map": 1}', "model.safetensors.index.json"),
+]
+
+
+@pytest.mark.parametrize(("name", "damage", "message"), DAMAGE, ids=str)
+def test_a_damaged_or_unsupported_model(name, damage, message, reciter, tmp_path):
+    file = Path(shutil.copytree(reciter, tmp_path / "model")) / name
+    if damage is None:
+        file.unlink()
+    elif isinstance(damage, dict):
+        file.write_text(json.dumps(read_json(file) | damage))
+    else:
+        file.write_bytes(file.read_bytes()[:damage] if isinstance(damage, int) else damage)
+    assert_refused(command(file.parent), message)
+
+
+def test_no_network(tmp_path):
+    done = command(generate.DEFAULT_MODEL, HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path))
+    assert_refused(done, f"could not download {generate.DEFAULT_MODEL}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--max-tokens", "0"], "--max-tokens"),
+        (["--temperature", "nan"], "--temperature"),
+        (["--raw", "--prompt", ""], "0 tokens"),
+        (["--model", "./no/such/folder"], "not a folder"),
+    ],
+    ids=str,
+)
+def test_bad_arguments(arguments, message, reciter):
+    assert_refused(command(reciter, *arguments), message)
