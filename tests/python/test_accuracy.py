@@ -1,0 +1,229 @@
+"""The error bounds, over dense sweeps. Each test prints its largest error; pytest -rP shows it."""
+
+import functools
+import itertools
+import math
+import operator
+
+import ml_dtypes
+import mpmath
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import references as ref
+import stridewise as sw
+from numerics import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    assert_close,
+    assert_same_bits,
+    errors_in_ulps,
+    normal,
+    rounded,
+    widened,
+)
+
+pytestmark = [
+    pytest.mark.usefixtures("_each_instruction_set"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about NaN and overflow
+]
+SPECIALS = (0.0, -0.0, math.inf, -math.inf, math.nan)
+
+
+def bit_patterns(dtype, count, seed=0):
+    bits = np.dtype(f"u{dtype.itemsize}")
+    return np.random.default_rng(seed).integers(256**bits.itemsize, size=count, dtype=bits)
+
+
+@functools.cache
+def sweep(dtype):
+    if dtype in HALVES:
+        return np.arange(2**16, dtype="u2").view(dtype)
+    if dtype == F32:
+        patterns = np.arange(0, 2**32, 4099).astype("u4").view(F32)
+        # Results turn denormal near -90.
+        ranges = np.linspace(-16, 16, 400_003), np.linspace(-110, -16, 50_003)
+        return np.concatenate([patterns, *ranges, SPECIALS], dtype=F32)
+    uniform = np.random.default_rng(0).uniform
+    tiny = np.ldexp(uniform(-1, 1, 200), uniform(-1070, 0, 200).astype(int))
+    ranges = uniform(-2, 2, 800), uniform(-8, 8, 1200), uniform(-40, 40, 600)
+    return np.concatenate([tiny, *ranges, uniform(-760, 760, 300), uniform(-750, -700, 100)])
+
+
+def precise_silu(x):
+    return x / (1 + mpmath.exp(-x))
+
+
+def precise_gelu_tanh(x):
+    return x / (1 + mpmath.exp(-mpmath.sqrt(8 / mpmath.pi) * (x + x**3 * 44715 / 10**6)))
+
+
+# The function, its bound, and its references in NumPy and in mpmath.
+ACTIVATIONS = {
+    "silu": (sw.silu, 2, ref.silu, precise_silu),
+    "gelu": (sw.gelu, 4, ref.gelu, lambda x: x * mpmath.ncdf(x)),
+    "gelu.tanh": (
+        functools.partial(sw.gelu, approximate="tanh"),
+        4,
+        functools.partial(ref.gelu, approximate="tanh"),
+        precise_gelu_tanh,
+    ),
+}
+
+
+@functools.cache
+def exact(name, dtype):
+    _, _, plain, precise = ACTIVATIONS[name]
+    if dtype != F64:
+        return plain(widened(sweep(dtype)))
+    with mpmath.workdps(40):
+        values = [precise(mpmath.mpf(x)) for x in sweep(F64).tolist()]
+        return np.array([np.longdouble(str(v) if abs(v) * 10**400 > 1 else 0) for v in values])
+
+
+def assert_within(label, got, want, ulps):
+    print(f"{label} {got.dtype}: {errors_in_ulps(got, want).max():.3f} ulp")
+    assert_close(got, want, ulps)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation(name, dtype):
+    function, ulps, *_ = ACTIVATIONS[name]
+    x = sweep(dtype)
+    got = function(x)
+    assert_within(name, got, exact(name, dtype), ulps)
+    assert_array_equal(np.signbit(got[got == 0]), np.signbit(x[got == 0]))
+
+
+def test_gelu_where_its_error_peaks():
+    """Every float32 of some stretches in which the result lies just below a power of two."""
+    ends = np.array([(0.0645, 0.066), (0.0154, 0.0155), (0.0078, 0.0079)], F32).view("u4")
+    x = -np.concatenate([np.arange(*pair, dtype="u4") for pair in ends]).view(F32)
+    assert_within("gelu.peak", sw.gelu(x), ref.gelu(widened(x)), 4)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("silu", ["normal", "denormal"])
+def test_swiglu(silu, dtype):
+    gate, activated = sweep(dtype), exact("silu", dtype)
+    up = np.random.default_rng(1).uniform(-1000, 1000, gate.size).astype(dtype)
+    denormal = np.abs(activated) < float(ml_dtypes.finfo(dtype).smallest_normal)
+    chosen = denormal == (silu == "denormal")
+    got, want = sw.swiglu(gate, up), activated * widened(up)
+    assert_within(f"swiglu.{silu}", got[chosen], want[chosen], 4)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+def test_arithmetic_is_correctly_rounded(name, dtype):
+    pairs = np.array(list(itertools.product((*SPECIALS, 1, -1), repeat=2)), dtype).T
+    a, b = (
+        np.concatenate([bit_patterns(dtype, 10**5, i).view(dtype), near, pairs[i]])
+        for i, near in enumerate(normal(2, 10**5, dtype=dtype))
+    )
+    # float64 has over twice the bits of the others, so rounding to it first does no harm.
+    want = getattr(operator, name.replace("div", "truediv"))(a.astype(F64), b.astype(F64))
+    assert_same_bits(getattr(sw, name)(a, b), rounded(want, dtype))
+
+
+def with_neighbours(x):
+    return np.concatenate([x, np.nextafter(x, -np.inf), np.nextafter(x, np.inf)])
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)), ids=str)
+def test_casts_between_floats_round_once(source, target):
+    x = sweep(source)
+    if target.itemsize < source.itemsize:
+        bits = sweep(target).view("u2") if target in HALVES else bit_patterns(F32, 10**5)
+        low, high = (b.view(target).astype(F64) for b in (bits, bits + 1))
+        info = ml_dtypes.finfo(target)
+        overflow = (float(info.max) + 2.0**info.maxexp) / 2
+        edges = [overflow, -overflow, 1e300, 1e-300]
+        x = with_neighbours(np.concatenate([low, (low + high) / 2, edges]).astype(source))
+    want = rounded(x.astype(F64), target)
+    assert_same_bits(sw.cast(x, target), want)
+    assert_same_bits(sw.cast(x[::-3], target), want[::-3])
+
+
+def nearest_even(integer, digits):
+    unit = 1 << max(abs(integer).bit_length() - digits, 0)
+    quotient, rest = divmod(integer, unit)
+    return float((quotient + (2 * rest + quotient % 2 > unit)) * unit)
+
+
+@functools.cache
+def integer_midpoints(source, target):
+    info, digits = np.iinfo(source), ml_dtypes.finfo(target).nmant + 1
+    steps = {*range(64), *range(2 ** (digits - 1) - 8, 2 ** (digits - 1))}
+    values = {info.min, info.max, *range(-300, 300)}
+    for shift, step, nudge in itertools.product(range(64 - digits), steps, (-1, 0, 1)):
+        value = ((2**digits + 2 * step + 1) << shift) + nudge
+        values |= {value, -value}
+    values = sorted(value for value in values if info.min <= value <= info.max)
+    want = np.array([nearest_even(value, digits) for value in values])
+    return np.array(values, source), want.astype(target)
+
+
+@pytest.mark.parametrize("target", FLOATS, ids=str)
+@pytest.mark.parametrize("source", ["int16", "int32", "uint32", "int64", "uint64"])
+def test_casts_from_integers_round_once(source, target):
+    x, want = integer_midpoints(source, target)
+    assert_same_bits(sw.cast(x, target), want)
+
+
+@pytest.mark.parametrize("source", FLOATS, ids=str)
+@pytest.mark.parametrize("target", INTEGERS, ids=str)
+def test_casts_to_integers_truncate(source, target):
+    info, powers = np.iinfo(target), 2.0 ** np.arange(-2, 65)
+    x = np.concatenate([powers, -powers, 1.5 * powers, 50 * normal(500), [0, -0.99]]).astype(source)
+    x = np.concatenate([x, np.nextafter(x, np.zeros_like(x))])
+    x = x[np.isfinite(x)]
+    x = x[[info.min <= int(value) <= info.max for value in x.tolist()]]
+    assert sw.cast(x, target).tolist() == [int(value) for value in x.tolist()]
+
+
+@pytest.mark.parametrize("source", FLOATS, ids=str)
+@pytest.mark.parametrize("target", ["int32", "int64"])
+def test_casts_out_of_range_give_the_lowest_integer(source, target):
+    lowest = np.iinfo(target).min
+    x = np.array([np.nan, np.inf, -np.inf, -1.0 * lowest, 1.5 * lowest, 1e30, -1e30] * 11)
+    assert sw.cast(x.astype(source), target).tolist() == [lowest] * 77
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_rounded_division_agrees_with_torch(mode, dtype, torch):
+    values = [sign * v for v in (0.0, 1e-3, 0.1, 0.5, 1, 3, 7, 7.5, math.inf) for sign in (1, -1)]
+    a, b = np.array(list(itertools.product([*values, math.nan], repeat=2))).astype(dtype).T
+    # PyTorch rounds a 16-bit quotient before it truncates.
+    wide = [torch.from_numpy(x.astype(F64 if dtype == F64 else F32)) for x in (a, b)]
+    want = torch.div(*wide, rounding_mode=mode).numpy().astype(dtype)
+    assert_same_bits(sw.div(a, b, rounding_mode=mode), want)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("count", [100, 4097, 70_001, 2**21 + 1])
+def test_the_error_of_a_sum_grows_with_log_n(count, dtype):
+    # Equal terms round alike, which is the worst case for a running total.
+    x = np.empty((3, count), dtype)
+    x[0], x[1], x[2] = 0.1, 100.1, np.random.default_rng(0).random(count)
+    want = widened(x).sum(1)
+    assert_within(f"sum.inner.{count}", sw.sum(x, 1), want, math.log2(count))
+    assert_within(f"sum.outer.{count}", sw.sum(x.T.copy(), 0), want, math.log2(count))
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16, F64], ids=str)
+@pytest.mark.parametrize("count", [5, 1000, 50_257])
+def test_softmax_of_large_and_offset_logits(count, dtype):
+    offsets = np.array([0, 100, -1000, 30_000]).reshape(4, 1, 1)
+    spreads = np.array([0.01, 1, 20, 300]).reshape(4, 1)
+    x = (offsets + spreads * normal(4, 4, count, dtype=F64)).astype(dtype)
+    want = ref.softmax(widened(x), -1)
+    assert_within(f"softmax.{count}", sw.softmax(x, -1), want, 3 + math.log2(count))
