@@ -21,7 +21,8 @@ struct MapProblem {
   const char* divisor_name = nullptr;
 };
 
-// Bits from one layout to another of the same shape and dtype.
+// Between two layouts of one shape: the bits if the dtypes are the same, else the values, rounded
+// once.
 struct CopyProblem {
   View destination;
   View source;

@@ -20,6 +20,7 @@ struct FormulaInfo {
   const char* operands = nullptr;
   const char* doc = nullptr;
   bool inplace_keyword = false;  // PyTorch's function has `inplace=`
+  bool positional = false;       // a reduction that uses its elements' positions
 };
 
 struct Formula {

@@ -1,6 +1,8 @@
 // Matrix products.
 
 #include "engines/gemm.h"
+#include "engines/reduce.h"
+#include "ops/formulas.h"
 #include "ops/rules.h"
 
 namespace stridewise {
@@ -48,13 +50,49 @@ GemmProblem product(Lowering& lowering, View left, View right, const char* right
   return problem;
 }
 
+// A product with few results and a great depth has no work to share out, so it becomes a batch of
+// products over pieces of the depth, and their sum.
+void emit_product(Lowering& lowering, const GemmProblem& problem) {
+  constexpr int64_t kPiece = 4096;
+  const View& output = problem.output;
+  const int64_t depth = problem.left.shape[-1];
+  if (depth < 4 * kPiece || output.count() > 256 || problem.addend ||
+      lowering.settings().batch_invariant) {
+    return lowering.emit(output, problem);
+  }
+  const View partials =
+      lowering.temporary(problem.compute, Dims{divide_up(depth, kPiece)} + output.shape);
+  const auto emit_pieces = [&](int64_t first, int64_t count, int64_t length) {
+    const auto pieces = [&](View view, int axis, int64_t step, int64_t extent) {
+      const int64_t stride = step * view.strides_bytes[axis];
+      view.place.offset_bytes += first * stride;
+      view.shape[axis] = extent;
+      view.insert_axis(0, count, stride);
+      return view;
+    };
+    View sums = pieces(partials, 0, 1, 1);
+    sums.erase_axis(1);
+    lowering.emit(sums, GemmProblem{problem.compute,
+                                    sums,
+                                    pieces(problem.left, -1, kPiece, length),
+                                    pieces(problem.right, -2, kPiece, length),
+                                    {}});
+  };
+  emit_pieces(0, depth / kPiece, kPiece);
+  if (depth % kPiece != 0) emit_pieces(depth / kPiece, 1, depth % kPiece);
+  View total = output;
+  total.insert_axis(0);
+  lowering.emit(total,
+                ReduceProblem{&tracer::kReduce<tracer::Sum>, problem.compute, total, partials});
+}
+
 void lower_matmul(Lowering& lowering) {
   const View input = lowering.tensor("input", 1);
   const View other = lowering.tensor("other", 1);
   require_same_dtype("other", other.dtype, "input", input.dtype);
   const GemmProblem problem =
       product(lowering, input, other, "other", result_dtype(lowering, input.dtype));
-  lowering.emit(problem.output, problem);
+  emit_product(lowering, problem);
 }
 
 void lower_linear(Lowering& lowering) {
@@ -74,7 +112,7 @@ void lower_linear(Lowering& lowering) {
     problem.addend = expand_to("bias", bias, lowering.integers("out"), "the result");
     problem.addend->reshape(problem.output.shape);
   }
-  lowering.emit(problem.output, problem);
+  emit_product(lowering, problem);
 }
 
 void lower_gemm(Lowering& lowering) {

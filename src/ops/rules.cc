@@ -1,7 +1,6 @@
 #include "ops/rules.h"
 
 #include "engines/elements.h"
-#include "ops/formulas.h"
 
 namespace stridewise {
 
@@ -49,14 +48,7 @@ int resolve_axis(int64_t axis, int rank) {
 }
 
 void emit_conversion(Lowering& lowering, const View& destination, const View& source) {
-  if (destination.dtype == source.dtype) {
-    return lowering.emit(destination, CopyProblem{destination, source});
-  }
-  // The value in between must be exact, so that the conversion rounds once.
-  DType compute = compute_type(destination.dtype);
-  if (!converts_exactly(source.dtype, compute)) compute = compute_type(source.dtype);
-  lowering.emit(destination,
-                MapProblem{&tracer::kMap<tracer::Identity>, compute, {destination}, {source}});
+  lowering.emit(destination, CopyProblem{destination, source});
 }
 
 View converted(Lowering& lowering, const View& source, DType dtype) {

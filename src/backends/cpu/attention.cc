@@ -52,7 +52,7 @@ std::string AttentionStep::describe(const std::string& strategy, int64_t tasks, 
 StepPointer make_step(const AttentionProblem& problem, const Settings& settings) {
   const AttentionLoop loop = plan_loop(problem);
   const int64_t rows = loop.heads.extent * loop.queries.extent;
-  const bool few = rows <= (loop.queries.extent == 1 ? 32 : 8);
+  const bool few = rows <= (loop.queries.extent == 1 ? 32 : 12);
   return few && !settings.batch_invariant ? make_split_attention(problem, loop, settings)
                                           : make_tiled_attention(problem, loop, settings);
 }

@@ -9,15 +9,23 @@ namespace {
 
 constexpr int64_t kTileBytes = 64 << 10;
 
+// Short runs that are dense on both sides are still best moved whole.
+ElementLoop loop_for(const CopyProblem& problem) {
+  const ElementLoop loop = plan_loop(problem);
+  const Offsets& strides = loop.columns.strides_bytes;
+  const bool dense = strides[0] == size_of(problem.source.dtype) && strides[1] == strides[0];
+  return dense && loop.columns.extent > 2 ? loop : with_long_rows(loop);
+}
+
 class CopyStep final : public Step {
  public:
   CopyStep(const CopyProblem& problem, const Settings& settings)
       : destination_(problem.destination.place),
         source_(problem.source.place),
-        dtype_(problem.source.dtype),
+        dtypes_{problem.destination.dtype, problem.source.dtype},
         kernels_(move_kernels(instruction_set_of(settings))),
-        sweep_(with_long_rows(plan_loop(problem)), kTileBytes / size_of(dtype_),
-               0.1 * static_cast<double>(size_of(dtype_)), settings) {}
+        sweep_(loop_for(problem), kTileBytes / size_of(dtypes_[0]),
+               0.05 * static_cast<double>(size_of(dtypes_[0]) + size_of(dtypes_[1])), settings) {}
 
   void run(const Frame& frame) const override {
     const Tile to = origin(frame.write(destination_), 0);
@@ -29,20 +37,20 @@ class CopyStep final : public Step {
   }
 
   std::string explain() const override {
-    return text("copy of ", size_of(dtype_), "-byte elements", sweep_.explain());
+    return text("copy from ", dtypes_[1], " to ", dtypes_[0], sweep_.explain());
   }
 
  private:
   template <class Byte>
   BasicTile<Byte> origin(Byte* data, int stream) const {
-    return {data, dtype_, sweep_.rows().strides_bytes[stream],
+    return {data, dtypes_[stream], sweep_.rows().strides_bytes[stream],
             sweep_.columns().strides_bytes[stream],
             sweep_.prefetch_bytes(stream).value_or(kUnknownDistance)};
   }
 
   Place destination_;
   Place source_;
-  DType dtype_;
+  std::array<DType, 2> dtypes_;
   const MoveKernels& kernels_;
   Sweep sweep_;
 };

@@ -16,53 +16,70 @@ class GatherStep final : public Step {
         set_(instruction_set_of(settings)),
         mover_(move_kernels(set_)),
         indices_(problem.indices, set_),
-        nest_(plan_loop(problem)) {
+        tasks_(plan_loop(problem)),
+        inner_(tasks_.take_last()) {
     const int64_t row_bytes = problem.table.shape[1] * size_of(problem.table.dtype);
-    threads_ = threads_for(settings, nest_.count(),
-                           static_cast<double>(nest_.count() * (row_bytes / 8 + 50)));
+    const int64_t rows = problem.indices.count();
+    threads_ = threads_for(settings, rows, static_cast<double>(rows * (row_bytes / 8 + 8)));
+    task_rows_ = std::clamp<int64_t>((128 << 10) / row_bytes, 1, kMaxTaskRows);
+    task_rows_ = std::min(task_rows_, divide_up(inner_.extent, threads_));
+    tasks_.axes.push_back(inner_.in_steps_of(task_rows_));
+    threads_ = static_cast<int>(std::min<int64_t>(threads_, tasks_.count()));
   }
 
   void run(const Frame& frame) const override {
-    const View& table = problem_.table;
-    const View& output = problem_.output;
-    const int64_t rows = table.shape[0];
+    const int64_t rows = problem_.table.shape[0];
     if (const auto bad = indices_.find(frame, [=](int64_t i) { return i < 0 || i >= rows; })) {
       const bool is_unsigned = problem_.indices.dtype == DType::U64;
       fail(ErrorKind::Index, problem_.indices_name, ": expected indices into a table of ", rows,
            " rows, got ", is_unsigned ? text(static_cast<uint64_t>(*bad)) : text(*bad));
     }
-    const ConstTile from{frame.read(table.place), table.dtype, table.strides_bytes[0],
-                         table.strides_bytes[1]};
-    const std::byte* indices = frame.read(problem_.indices.place);
-    std::byte* to = frame.write(output.place);
-    parallel_for(threads_, nest_.count(), Schedule::Even, [&](int64_t begin, int64_t end, int) {
-      Cursor cursor(nest_, begin);
-      const auto read_index = [&] {
-        return read_as<int64_t>(mover_, indices + cursor.offset_bytes(1), problem_.indices.dtype);
-      };
-      for (int64_t task = begin, index = read_index(); task < end; ++task) {
-        const Tile row{to + cursor.offset_bytes(0), output.dtype, 0, output.strides_bytes[-1],
-                       2048};
-        ConstTile source = from.at(index, 0);
-        cursor.advance();  // past the last index it comes round to the first
-        index = read_index();
-        source.prefetch_bytes = from.at(index, 0).data - source.data;
-        move_tile(mover_, row, source, 1, table.shape[1]);
-      }
+    parallel_for(threads_, tasks_.count(), Schedule::Even, [&](int64_t begin, int64_t end, int) {
+      Cursor cursor(tasks_, begin);
+      for (int64_t task = begin; task < end; ++task, cursor.advance()) copy_rows(frame, cursor);
     });
   }
 
   std::string explain() const override {
     return text("gather of rows of ", problem_.table.shape[1], " by ", problem_.indices_name,
-                "\n  merged axes ", nest_, describe_work(set_, nest_.count(), threads_));
+                "\n  merged axes ", plan_loop(problem_),
+                describe_work(set_, tasks_.count(), threads_));
   }
 
  private:
+  static constexpr int64_t kMaxTaskRows = 256;
+
+  void copy_rows(const Frame& frame, const Cursor& cursor) const {
+    const View& table = problem_.table;
+    const View& output = problem_.output;
+    const int64_t rows = std::min(task_rows_, inner_.extent - cursor.index(-1) * task_rows_);
+    int64_t indices[kMaxTaskRows];
+    move_tile(mover_, dense_tile(indices, DType::I64, 0),
+              {frame.read(problem_.indices.place) + cursor.offset_bytes(1), problem_.indices.dtype,
+               0, inner_.strides_bytes[1]},
+              1, rows);
+    const ConstTile from{frame.read(table.place), table.dtype, table.strides_bytes[0],
+                         table.strides_bytes[1]};
+    const Tile to{frame.write(output.place) + cursor.offset_bytes(0), output.dtype,
+                  inner_.strides_bytes[0], output.strides_bytes[-1]};
+    if (to.dtype == from.dtype && to.has_dense_rows() && from.has_dense_rows()) {
+      const int64_t bytes = table.shape[1] * size_of(table.dtype);
+      return mover_.gather(
+          {to.data, to.row_stride_bytes, prefetch_distance(bytes, to.row_stride_bytes)},
+          {from.data, from.row_stride_bytes}, indices, rows, bytes);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      move_tile(mover_, to.at(row, 0), from.at(indices[row], 0), 1, table.shape[1]);
+    }
+  }
+
   GatherProblem problem_;
   InstructionSet set_;
   const MoveKernels& mover_;
   Scan<int64_t> indices_;
-  Nest nest_;
+  Nest tasks_;
+  Axis inner_;
+  int64_t task_rows_;
   int threads_;
 };
 

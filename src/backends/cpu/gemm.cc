@@ -22,7 +22,7 @@ struct Orientation {
     return axis.extent > 1 && axis.strides_bytes[stream] == size_of(view.dtype);
   }
   bool right_is_readable() const {
-    return storage_of(problem.right.dtype, problem.compute).has_value();
+    return problem.right.dtype == problem.compute || is_half(problem.right.dtype);
   }
   bool suits_dots() const {
     return right_is_readable() && is_dense(problem.right, kRight, loop.depth) &&
@@ -77,11 +77,12 @@ void GemmStep::divide(int64_t block_rows, int64_t block_columns, int64_t finishe
                       Schedule schedule) {
   block_rows_ = block_rows;
   block_columns_ = block_columns;
-  schedule_ = schedule;
   tasks_ = loop_.batch;
   tasks_.axes.push_back(loop_.rows.in_steps_of(block_rows));
   tasks_.axes.push_back(loop_.columns.in_steps_of(block_columns));
   threads_ = static_cast<int>(std::min<int64_t>(wanted_threads(), tasks_.count()));
+  // Taking small tasks from a queue would cost more than it evens out.
+  schedule_ = tasks_.count() > 32 * threads_ ? Schedule::Even : schedule;
   if (!addend_dtype_) return;
   addend_offset_ = scratch_.reserve(finished_rows * block_columns * size_of(compute_));
 }
@@ -124,7 +125,8 @@ void GemmStep::finish(const Block& block, Tile sums, int64_t first_row, int64_t 
     kernels_.blend(sums.data, sums.row_stride_bytes, addend.data, addend.row_stride_bytes, rows,
                    block.columns, block.alpha, block.beta);
   }
-  move_tile(mover_, block.output.at(first_row, 0), sums, rows, block.columns);
+  const Tile output = block.output.at(first_row, 0);
+  if (sums.data != output.data) move_tile(mover_, output, sums, rows, block.columns);
 }
 
 std::string GemmStep::explain() const {

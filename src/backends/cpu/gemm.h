@@ -40,7 +40,7 @@ class GemmStep : public Step {
   int wanted_threads() const;
   // Completes the plan. `finish` will see at most `finished_rows` at once.
   void divide(int64_t block_rows, int64_t block_columns, int64_t finished_rows, Schedule schedule);
-  // Writes `rows` rows of the block, from `first_row`. The rows of `sums` hold whole vectors.
+  // Writes `rows` rows of the block, from `first_row`. `sums` may be the output itself.
   void finish(const Block& block, Tile sums, int64_t first_row, int64_t rows) const;
   Tile scratch_tile(const Block& block, int64_t offset, int64_t stride) const {
     return dense_tile(block.scratch + offset, compute_, stride);

@@ -127,6 +127,7 @@ class PackedStep final : public GemmStep {
       job.right = panel.at(steps(k), 0).data;
       job.right_stride_bytes = panel.row_stride_bytes;
       job.sums = sums.at(0, column).data;
+      job.last_lanes = column + panel_ < block.columns ? 0 : block.columns & (kernels_.lanes - 1);
       tiles[(panel.row_stride_bytes >> vector_shift) - 1](job);
       job.next = nullptr;
     }
@@ -172,8 +173,7 @@ class PackedStep final : public GemmStep {
     const int64_t total = loop_.depth.extent;
     // The kernel can then sum in the output itself, and its stores overlap with its arithmetic.
     const bool direct = block.output.dtype == compute_ && block.output.has_dense_rows() &&
-                        block.columns % kernels_.lanes == 0 && block.addend.data == nullptr &&
-                        block.alpha == 1;
+                        block.addend.data != block.output.data;
     const Tile all_sums = direct ? block.output : scratch_tile(block, sums_, sums_stride_);
     for (int64_t first = 0; first == 0 || first < total; first += slab_depth_) {
       const int64_t depth = std::min(slab_depth_, total - first);
@@ -182,7 +182,7 @@ class PackedStep final : public GemmStep {
         const int64_t rows = std::min(kGroupRows, block.rows - row);
         const Tile sums = all_sums.at(direct || slab_depth_ < total ? row : 0, 0);
         multiply_group(block, block.left.at(row, first), rows, depth, sums, first > 0);
-        if (!direct && first + depth == total) finish(block, sums, row, rows);
+        if (first + depth == total) finish(block, sums, row, rows);
       }
     }
   }

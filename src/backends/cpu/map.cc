@@ -8,10 +8,16 @@
 namespace stridewise::cpu {
 namespace {
 
+// Rows too short for a kernel are best joined, if the output lets them.
+bool joins_rows(const ElementLoop& loop) {
+  return !loop.transposes && loop.columns.extent < 32 && loop.rows.extent >= 16 &&
+         loop.rows.strides_bytes[0] == loop.columns.extent * loop.columns.strides_bytes[0];
+}
+
 int64_t tile_elements(const ElementLoop& loop, const Streams& streams) {
   // Transposing tiles are large, for long runs on both sides; other staged ones stay in L1.
   if (loop.transposes) return 16384;
-  return streams.staged_bytes() > 0 ? 1024 : 8192;
+  return streams.staged_bytes() > 0 ? 2048 : 8192;
 }
 
 class MapStep final : public Step {
@@ -21,7 +27,8 @@ class MapStep final : public Step {
         compute_(problem.compute),
         set_(instruction_set_of(settings)),
         kernel_(map_kernel(set_, formula_, compute_)),
-        streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_),
+        joined_(joins_rows(loop)),
+        streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_, joined_),
         sweep_(loop, tile_elements(loop, streams_), 0.7, settings),
         divisor_name_(problem.divisor_name) {
     streams_.reserve(sweep_.tile_rows(), sweep_.tile_columns(), scratch_);
@@ -35,7 +42,10 @@ class MapStep final : public Step {
     if (divisor_) refuse_zeros(frame, *divisor_);
     sweep_.for_each_tile([&](const Cursor& cursor, int64_t rows, int64_t columns, int thread) {
       streams_.with_tile(frame, cursor, rows, columns, frame.scratch + thread * scratch_.bytes(),
-                         [&](const Operand* operands) { kernel_(operands, rows, columns); });
+                         [&](const Operand* operands) {
+                           kernel_(operands, joined_ ? 1 : rows,
+                                   joined_ ? rows * columns : columns);
+                         });
     });
   }
 
@@ -56,6 +66,7 @@ class MapStep final : public Step {
   DType compute_;
   InstructionSet set_;
   MapKernel kernel_;
+  bool joined_;
   Streams streams_;
   Sweep sweep_;
   ScratchLayout scratch_;
@@ -66,7 +77,9 @@ class MapStep final : public Step {
 }  // namespace
 
 StepPointer make_step(const MapProblem& problem, const Settings& settings) {
-  return std::make_unique<MapStep>(problem, with_long_rows(plan_loop(problem)), settings);
+  const ElementLoop loop = plan_loop(problem);
+  return std::make_unique<MapStep>(problem, joins_rows(loop) ? loop : with_long_rows(loop),
+                                   settings);
 }
 
 }  // namespace stridewise::cpu

@@ -43,6 +43,7 @@ struct Pass {
   Nest tasks;   // the other kept axes, the chunks, and tiles of `kept`
   bool across;  // vectors lie along `kept`, and not along `folded`
   bool staged;
+  bool joined;  // across narrow rows that follow each other in memory
   int64_t tile;
   int threads;
   // Each thread's scratch: tiles of states, then the staged input.
@@ -178,9 +179,14 @@ class ReduceStep final : public Step {
     const int64_t kept_stride = pass.kept.strides_bytes[kIn];
     const int64_t folded_stride = pass.folded.strides_bytes[kIn];
     const bool kept_is_faster = kept_stride != 0 && std::abs(kept_stride) < std::abs(folded_stride);
-    pass.across = length > 0 && width >= 4 && (kept_is_faster || (length <= 4 && width > length));
-    pass.staged = !storage_of(pass.input.dtype, compute_) ||
-                  (pass.across ? kept_stride != size : folded_stride != size && length > 1);
+    const bool readable = storage_of(pass.input.dtype, compute_).has_value();
+    pass.joined = readable && !formula_.info.positional && kept_stride == size &&
+                  folded_stride == width * size && width > 1 && width <= 256 &&
+                  length >= 4 * lanes_;
+    pass.across = pass.joined ||
+                  (length > 0 && width >= 4 && (kept_is_faster || (length <= 3 && width > length)));
+    pass.staged =
+        !readable || (pass.across ? kept_stride != size : folded_stride != size && length > 1);
 
     const double cycles = 0.3 * static_cast<double>(other_tasks * width * (length + 16));
     const int threads = threads_for(settings, other_tasks * width, cycles);
@@ -188,17 +194,22 @@ class ReduceStep final : public Step {
     const int64_t share = divide_up(width, divide_up(threads, other_tasks));
     pass.tile = pass.across ? std::min<int64_t>(4096 / size_of(compute_), round_up(share, 64))
                             : std::clamp<int64_t>(16384 / (length + 1), pass.staged ? 4 : 1, 256);
-    pass.tile = std::min(pass.tile, width);
+    pass.tile = pass.joined ? width : std::min(pass.tile, width);
     pass.threads = threads_for(settings, other_tasks * divide_up(width, pass.tile), cycles);
 
     const int levels = static_cast<int>(divide_up(bits_for(length), 3));
     const int64_t tiles = pass.across ? 1 + kFoldRadix * std::max(levels - 1, 0) : 1;
-    pass.plane_bytes = round_up(pass.tile * size_of(compute_), kWorkspaceAlignment);
+    // With a vector to spare, since joined rows are written from the middle of a plane.
+    pass.plane_bytes =
+        round_up(pass.tile * (pass.joined ? lanes_ : 1) * size_of(compute_), kWorkspaceAlignment) +
+        kWorkspaceAlignment;
     pass.states_bytes = tiles * formula_.planes * pass.plane_bytes;
     const int64_t staged_bytes =
         (pass.across ? kFoldRadix : length) * pass.tile * size_of(compute_) * planes_of(pass.input);
     pass.thread_bytes =
-        pass.states_bytes + (pass.staged ? round_up(staged_bytes, kWorkspaceAlignment) : 0);
+        pass.states_bytes + (pass.joined   ? formula_.planes * pass.plane_bytes
+                             : pass.staged ? round_up(staged_bytes, kWorkspaceAlignment)
+                                           : 0);
   }
 
   void run_task(const Frame& frame, const Pass& pass, const Cursor& cursor, int thread) const {
@@ -218,8 +229,7 @@ class ReduceStep final : public Step {
                     scratch + pass.states_bytes};
     const States result{scratch, pass.plane_bytes};
     if (pass.across) {
-      const int level = static_cast<int>(divide_up(std::max(bits_for(task.length), 1), 3)) - 1;
-      fold_across(task, level, 0, result);
+      fold_across(task, result);
     } else {
       fold_along(task, result);
     }
@@ -262,37 +272,82 @@ class ReduceStep final : public Step {
                    task.first_position, result);
   }
 
-  // Folds the subtree of kFoldRadix^(level + 1) leaves from `first_leaf`, whose first is present.
-  void fold_across(const Task& task, int level, int64_t first_leaf, const States& result) const {
+  // What fold_tree merges: `length` rows of `width`. Row r belongs to lane r % 2^lane_bits.
+  struct Tree {
+    ConstTile rows;
+    FoldFormat format;
+    bool staged;
+    int64_t length;
+    int64_t width;
+    int lane_bits;
+    int step_bits = bits_for(((length - 1) >> lane_bits) + 1);
+  };
+
+  void fold_across(const Task& task, const States& result) const {
     const Pass& pass = task.pass;
-    const int step_bits = bits_for(divide_up(task.length, lanes_));
-    const int64_t tile_bytes = formula_.planes * pass.plane_bytes;
-    FoldFormat format{Storage::Native, true, pass.plane_bytes, 0};
-    if (level == 0) format = format_of(pass);
-    FoldRow rows[kFoldRadix] = {};
-    for (int i = 0; i < kFoldRadix; ++i) {
-      const int64_t leaf = first_leaf + (int64_t{i} << (3 * level));
-      const int64_t lane = leaf >> step_bits;
-      const int64_t index = (leaf - (lane << step_bits)) * lanes_ + lane;
-      if (lane >= lanes_ || index >= task.length) continue;
-      rows[i] = {task.input.at(index, 0).data, task.first_position + index};
-      if (level > 0) {
-        std::byte* states = task.states + (1 + (level - 1) * kFoldRadix + i) * tile_bytes;
-        fold_across(task, level - 1, leaf, {states, pass.plane_bytes});
-        rows[i].data = states;
-      } else if (pass.staged) {
-        std::byte* staged =
-            task.staging + i * pass.tile * size_of(compute_) * planes_of(pass.input);
-        format.plane_stride_bytes = stage(task, staged, task.input.at(index, 0), 1, task.width);
-        rows[i].data = staged;
-      }
-    }
-    if (level == 0 && !pass.staged) {
+    FoldFormat format = format_of(pass);
+    if (!pass.joined || task.length < lanes_) {
       // Wide rows are streams of their own. For narrow ones, fetch the next group of leaves.
       const bool wide = task.width * size_of(task.input.dtype) >= 2048;
-      format.prefetch_bytes = wide ? 512 : kFoldRadix * lanes_ * task.input.row_stride_bytes;
+      if (!pass.staged)
+        format.prefetch_bytes = wide ? 512 : kFoldRadix * lanes_ * task.input.row_stride_bytes;
+      return fold_tree(task,
+                       {task.input, format, pass.staged, task.length, task.width, bits_for(lanes_)},
+                       result);
     }
-    kernels_.across(format, rows, task.width, result);
+    // The rows of all lanes lie side by side, and are folded as one. The first lanes may have one
+    // row more than the others.
+    const int64_t steps = task.length / lanes_;
+    const int64_t longer = task.length % lanes_;
+    ConstTile joined = task.input;
+    joined.row_stride_bytes *= lanes_;
+    format.prefetch_bytes = kFoldRadix * joined.row_stride_bytes;
+    const Tile lanes = dense_tile(task.staging, compute_, task.width);
+    if (longer > 0) {
+      fold_tree(task, {joined, format, false, steps + 1, longer * task.width, 0},
+                {lanes.data, pass.plane_bytes});
+    }
+    fold_tree(task,
+              {joined.at(0, longer * task.width), format, false, steps,
+               (lanes_ - longer) * task.width, 0},
+              {lanes.at(longer, 0).data, pass.plane_bytes});
+    fold_tree(task,
+              {lanes, {Storage::Native, true, pass.plane_bytes, 0}, false, lanes_, task.width, 0},
+              result);
+  }
+
+  void fold_tree(const Task& task, const Tree& tree, const States& result) const {
+    fold_subtree(task, tree, std::max(bits_for(tree.length) - 1, 0) / 3, 0, result);
+  }
+
+  // Folds kFoldRadix^(level + 1) leaves from `first_leaf`, which is present.
+  void fold_subtree(const Task& task, const Tree& tree, int level, int64_t first_leaf,
+                    const States& result) const {
+    const Pass& pass = task.pass;
+    const int64_t tile_bytes = formula_.planes * pass.plane_bytes;
+    FoldFormat format =
+        level == 0 ? tree.format : FoldFormat{Storage::Native, true, pass.plane_bytes, 0};
+    FoldRow rows[kFoldRadix];
+    for (int i = 0; i < kFoldRadix; ++i) {
+      const int64_t leaf = first_leaf + (int64_t{i} << (3 * level));
+      const int64_t lane = leaf >> tree.step_bits;
+      const int64_t index = ((leaf - (lane << tree.step_bits)) << tree.lane_bits) + lane;
+      rows[i] = {nullptr, task.first_position + index};
+      if ((lane >> tree.lane_bits) != 0 || index >= tree.length) continue;
+      if (level > 0) {
+        std::byte* states = task.states + (1 + (level - 1) * kFoldRadix + i) * tile_bytes;
+        fold_subtree(task, tree, level - 1, leaf, {states, pass.plane_bytes});
+        rows[i].data = states;
+      } else if (tree.staged) {
+        std::byte* staged =
+            task.staging + i * pass.tile * size_of(compute_) * planes_of(pass.input);
+        format.plane_stride_bytes = stage(task, staged, tree.rows.at(index, 0), 1, tree.width);
+        rows[i].data = staged;
+      } else {
+        rows[i].data = tree.rows.at(index, 0).data;
+      }
+    }
+    kernels_.across(format, rows, tree.width, result);
   }
 
   const Formula& formula_;

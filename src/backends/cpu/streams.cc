@@ -1,12 +1,12 @@
 #include "backends/cpu/streams.h"
 
-#include "core/error.h"
+#include <cstring>
 
 namespace stridewise::cpu {
 
 Streams::Streams(std::span<const View> outputs, std::span<const View> inputs, DType compute,
-                 const Axis& rows, const Axis& columns, InstructionSet set)
-    : outputs_(static_cast<int>(outputs.size())), kernels_(move_kernels(set)) {
+                 const Axis& rows, const Axis& columns, InstructionSet set, bool joined)
+    : outputs_(static_cast<int>(outputs.size())), joined_(joined), kernels_(move_kernels(set)) {
   streams_.reserve(outputs.size() + inputs.size());
   for (int s = 0; s < outputs_ + std::ssize(inputs); ++s) {
     const View& view = s < outputs_ ? outputs[s] : inputs[s - outputs_];
@@ -14,11 +14,13 @@ Streams::Streams(std::span<const View> outputs, std::span<const View> inputs, DT
     const int64_t along = columns.extent == 1 ? size_of(view.dtype) : columns.strides_bytes[s];
     Stream stream{view.place, view.dtype, down, along, Route::Direct, view.dtype, {}, 0};
     std::optional<Storage> storage = storage_of(view.dtype, compute);
-    if (along == 0 || (!storage && s >= outputs_ && columns.extent == 1)) {
+    if ((along == 0 && (!joined || down == 0)) ||
+        (!storage && s >= outputs_ && columns.extent == 1)) {
       storage = Storage::Splat;
       stream.kernel_dtype = compute;
       if (view.dtype != compute) stream.route = down == 0 ? Route::Number : Route::Staged;
-    } else if (!storage || along != size_of(view.dtype)) {
+    } else if (!storage || along != size_of(view.dtype) ||
+               (joined && down != along * columns.extent)) {
       stream.route = Route::Staged;
       if (!storage) stream.kernel_dtype = compute;
     }
@@ -49,8 +51,8 @@ void Streams::reserve(int64_t tile_rows, int64_t tile_columns, ScratchLayout& sc
         operand.storage == Storage::Splat
             ? size
             : (divide_up(tile_columns * size, kWorkspaceAlignment) | 1) * kWorkspaceAlignment;
-    const bool repeats = stream.row_stride_bytes == 0;
-    operand.row_stride_bytes = repeats ? 0 : row_bytes;
+    const bool repeats = stream.row_stride_bytes == 0 && !joined_;
+    operand.row_stride_bytes = repeats ? 0 : joined_ ? tile_columns * size : row_bytes;
     stream.scratch_offset = scratch.reserve((repeats ? 1 : tile_rows) * row_bytes);
   }
 }
@@ -73,14 +75,22 @@ void Streams::open(const Frame& frame, const Cursor& cursor, int64_t rows, int64
           {operand.data}, {data}, 1, 1);
     } else {
       operand.data = scratch + stream.scratch_offset;
-      if (s < outputs_) continue;
-      move_tile(kernels_,
-                {operand.data, stream.kernel_dtype, operand.row_stride_bytes,
-                 size_of(stream.kernel_dtype)},
-                {data, stream.dtype, stream.row_stride_bytes, stream.column_stride_bytes},
-                stream.row_stride_bytes == 0 ? 1 : rows,
-                operand.storage == Storage::Splat ? 1 : columns);
+      if (s >= outputs_) stage(stream, data, operand, rows, columns);
     }
+  }
+}
+
+void Streams::stage(const Stream& stream, const std::byte* data, const Operand& operand,
+                    int64_t rows, int64_t columns) const {
+  const bool repeats = stream.row_stride_bytes == 0;
+  move_tile(kernels_,
+            {operand.data, stream.kernel_dtype, operand.row_stride_bytes,
+             size_of(stream.kernel_dtype), 0},
+            {data, stream.dtype, stream.row_stride_bytes, stream.column_stride_bytes},
+            repeats ? 1 : rows, operand.storage == Storage::Splat ? 1 : columns);
+  for (int64_t done = 1; repeats && joined_ && done < rows; done *= 2) {
+    std::memcpy(operand.data + done * operand.row_stride_bytes, operand.data,
+                std::min(done, rows - done) * operand.row_stride_bytes);
   }
 }
 

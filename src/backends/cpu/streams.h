@@ -14,9 +14,10 @@ namespace stridewise::cpu {
 
 class Streams {
  public:
-  // The streams are the outputs, then the inputs.
+  // The streams are the outputs, then the inputs. With `joined`, the kernel gets each tile as one
+  // long row.
   Streams(std::span<const View> outputs, std::span<const View> inputs, DType compute,
-          const Axis& rows, const Axis& columns, InstructionSet set);
+          const Axis& rows, const Axis& columns, InstructionSet set, bool joined = false);
 
   // The bytes of scratch that one element of a tile takes. 0 if every operand is used in place.
   int64_t staged_bytes() const;
@@ -56,11 +57,14 @@ class Streams {
 
   void open(const Frame& frame, const Cursor& cursor, int64_t rows, int64_t columns,
             std::byte* scratch, Operand* operands, double* numbers) const;
+  void stage(const Stream& stream, const std::byte* data, const Operand& operand, int64_t rows,
+             int64_t columns) const;
   void close(const Frame& frame, const Cursor& cursor, int64_t rows, int64_t columns,
              const Operand* operands) const;
 
   std::vector<Stream> streams_;
   int outputs_;
+  bool joined_;
   bool stages_outputs_ = false;
   const MoveKernels& kernels_;
 };

@@ -19,13 +19,6 @@ bool permutes_runs(const ElementLoop& loop) {
   return false;
 }
 
-bool repeats_a_row(const ElementLoop& loop) {
-  for (int s = 0; s < loop.outer.streams && loop.rows.extent > 1; ++s) {
-    if (loop.rows.strides_bytes[s] == 0 && loop.columns.strides_bytes[s] != 0) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 ElementLoop with_long_rows(ElementLoop loop) {
@@ -42,9 +35,6 @@ Sweep::Sweep(ElementLoop loop, int64_t tile_elements, double cycles_per_element,
     const int64_t side = int64_t{1} << (std::bit_width(static_cast<uint64_t>(tile_elements)) / 2);
     width = std::max(side, tile_elements / rows().extent / 64 * 64);
   }
-  // A row that repeats, such as a bias, then stays in the first-level cache.
-  if (!loop_.transposes && repeats_a_row(loop_) && columns().extent >= 2048)
-    width = std::min<int64_t>(width, 1024);
   tile_columns_ = std::min(columns().extent, width);
   tile_rows_ = tile_elements / tile_columns_;
   if (tile_rows_ > 64) tile_rows_ -= tile_rows_ % 64;

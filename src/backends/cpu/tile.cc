@@ -40,9 +40,18 @@ void copy_strided(const MoveKernels& kernels, Tile to, ConstTile from, int64_t r
   const int64_t size = size_of(to.dtype);
   // A vector square costs as much as copying about five of its rows by element.
   const bool fills_squares = std::min(rows, columns) * size * 4 > kernels.vector_bytes;
-  if (to.has_dense_rows() && from.row_stride_bytes == size && fills_squares) {
+  if (to.has_dense_rows() && from.row_stride_bytes == size && from.column_stride_bytes != 0 &&
+      fills_squares) {
     return kernels.transpose[static_cast<int>(to.dtype)](
         {to.data, to.row_stride_bytes}, {from.data, from.column_stride_bytes}, rows, columns);
+  }
+  if (to.has_dense_rows() && from.column_stride_bytes == 0) {
+    return kernels.spread[static_cast<int>(to.dtype)](
+        rows_of(to, columns), {from.data, from.row_stride_bytes}, rows, columns);
+  }
+  if (to.has_dense_rows() && from.column_stride_bytes == 2 * size && columns >= 16) {
+    return kernels.every_other[static_cast<int>(to.dtype)](
+        {to.data, to.row_stride_bytes}, {from.data, from.row_stride_bytes}, rows, columns);
   }
   if (columns < 16 && rows > columns) {
     to = to.transposed();

@@ -1,12 +1,4 @@
-// Arithmetic and conversion.
-
-struct Identity {
-  static constexpr FormulaInfo kInfo{"identity", Domain::All};
-  template <class V>
-  static V apply(V x) {
-    return x;
-  }
-};
+// Arithmetic.
 
 struct Add {
   static constexpr FormulaInfo kInfo{"add", Domain::All};
@@ -76,4 +68,4 @@ struct Rotate {
   }
 };
 
-using ArithmeticFormulas = FormulaList<Identity, Add, Sub, Mul, Div, DivTrunc, DivFloor, Rotate>;
+using ArithmeticFormulas = FormulaList<Add, Sub, Mul, Div, DivTrunc, DivFloor, Rotate>;

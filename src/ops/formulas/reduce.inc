@@ -54,7 +54,7 @@ struct Amax {
 
 // The state is a value and its position. NaN beats every number, and the first of equals wins.
 struct Argmax {
-  static constexpr FormulaInfo kInfo{"argmax", Domain::All};
+  static constexpr FormulaInfo kInfo{.name = "argmax", .domain = Domain::All, .positional = true};
   static constexpr int kPlanes = 2;
   template <class V>
   static Values<V, 2> identity() {

@@ -93,8 +93,9 @@ template <class V>
 inline constexpr bool kIsVector = std::is_same_v<V, Vec<typename V::Lane>>;
 
 // Without masks, a partial twin goes through a buffer as a whole.
-template <class V, class Count>
-inline constexpr bool kBuffered = !kAvx512 && !kIsVector<V> && !std::is_same_v<Count, Whole>;
+template <class V, int64_t kBytes, class Count>
+inline constexpr bool kBuffered =
+    !kMasked<kBytes> && !kIsVector<V> && !std::is_same_v<Count, Whole>;
 
 template <class V, int64_t kFirst = 0>
 HWY_INLINE auto first_lanes_of(int64_t count) {
@@ -114,7 +115,7 @@ HWY_INLINE V load_all(const void* from, Count count = {}) {
   if constexpr (kIsVector<V>) {
     return load<T, kStorage>(static_cast<const std::byte*>(from) + kFirst * kBytes,
                              lanes_from<V>(count, kFirst));
-  } else if constexpr (kBuffered<V, Count>) {
+  } else if constexpr (kBuffered<V, kBytes, Count>) {
     std::byte buffer[kLanesOf<V> * kBytes] = {};
     std::memcpy(buffer, from, lanes_from<V>(count, 0) * kBytes);
     return load_all<V, kStorage>(buffer);
@@ -131,7 +132,7 @@ HWY_INLINE void store_all(const V& x, void* to, Count count = {}) {
   [[maybe_unused]] std::byte* const address = static_cast<std::byte*>(to) + kFirst * kBytes;
   if constexpr (kIsVector<V>) {
     store<kStorage>(x, address, lanes_from<V>(count, kFirst));
-  } else if constexpr (kBuffered<V, Count>) {
+  } else if constexpr (kBuffered<V, kBytes, Count>) {
     std::byte buffer[kLanesOf<V> * kBytes];
     store_all<kStorage>(x, buffer);
     std::memcpy(to, buffer, lanes_from<V>(count, 0) * kBytes);
@@ -156,28 +157,52 @@ HWY_INLINE std::byte* approach(const Operand& operand, int64_t column) {
   return address;
 }
 
-template <class V, class Count>
-HWY_INLINE V load_operand(const Operand& operand, int64_t column, Count count) {
-  if (operand.storage == Storage::Native)
-    return load_all<V>(approach<V, Storage::Native>(operand, column), count);
-  if constexpr (kSingle<V>) {
-    if (operand.storage == Storage::BF16)
-      return load_all<V, Storage::BF16>(approach<V, Storage::BF16>(operand, column), count);
-    if (operand.storage == Storage::F16)
-      return load_all<V, Storage::F16>(approach<V, Storage::F16>(operand, column), count);
+template <class V, Storage kStorage, Storage... kOthers>
+HWY_INLINE V load_among(const Operand& operand, int64_t column, auto count) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (operand.storage != kStorage) return load_among<V, kOthers...>(operand, column, count);
   }
-  return V(load_one<typename V::Lane>(operand.data));
+  if constexpr (kStorage == Storage::Splat) {
+    return V(load_one<typename V::Lane>(operand.data));
+  } else {
+    return load_all<V, kStorage>(approach<V, kStorage>(operand, column), count);
+  }
 }
 
-template <class V, class Count>
-HWY_INLINE void store_operand(const V& x, const Operand& operand, int64_t column, Count count) {
-  if constexpr (kSingle<V>) {
-    if (operand.storage == Storage::BF16)
-      return store_all<Storage::BF16>(x, approach<V, Storage::BF16>(operand, column), count);
-    if (operand.storage == Storage::F16)
-      return store_all<Storage::F16>(x, approach<V, Storage::F16>(operand, column), count);
+template <Storage kStorage, Storage... kOthers, class V>
+HWY_INLINE void store_among(const V& x, const Operand& operand, int64_t column, auto count) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (operand.storage != kStorage) return store_among<kOthers...>(x, operand, column, count);
   }
-  store_all(x, approach<V, Storage::Native>(operand, column), count);
+  store_all<kStorage>(x, approach<V, kStorage>(operand, column), count);
+}
+
+// kExtra is Splat where an operand may be that too.
+template <class V, Storage... kExtra>
+HWY_INLINE V load_operand(const Operand& operand, int64_t column, auto count) {
+  using S = Storage;
+  if constexpr (kSingle<V>) {
+    return load_among<V, S::Native, kExtra..., S::BF16, S::F16>(operand, column, count);
+  } else if constexpr (std::is_same_v<typename V::Lane, int32_t>) {
+    return load_among<V, S::Native, kExtra..., S::U8, S::Bool, S::I8, S::I16, S::U16>(
+        operand, column, count);
+  } else {
+    return load_among<V, S::Native, kExtra...>(operand, column, count);
+  }
+}
+
+template <class V>
+HWY_INLINE void store_operand(const V& x, Operand operand, int64_t column, auto count) {
+  using S = Storage;
+  if constexpr (kSingle<V>) {
+    store_among<S::Native, S::BF16, S::F16>(x, operand, column, count);
+  } else if constexpr (std::is_same_v<typename V::Lane, int32_t>) {
+    // Signs make no difference to a store.
+    if (operand.storage == S::I8) operand.storage = S::U8;
+    store_among<S::Native, S::U8, S::Bool, S::U16>(x, operand, column, count);
+  } else {
+    store_among<S::Native>(x, operand, column, count);
+  }
 }
 
 }  // namespace stridewise::cpu::HWY_NAMESPACE

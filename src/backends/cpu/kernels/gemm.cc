@@ -30,6 +30,11 @@ HWY_INLINE Vec<T> add_product(Vec<T> left, Vec<T> right, Vec<T> sum) {
   return multiply_add(left, right, sum);
 }
 
+template <class T>
+inline void store_some_sums(Vec<T> sums, std::byte* to, int64_t lanes, bool accumulate) {
+  store(accumulate ? load<T>(to, lanes) + sums : sums, to, lanes);
+}
+
 template <class T, Mode kMode, Storage kRight, int kRows, int kVectors>
 void multiply_tile(const TileJob& job) {
   constexpr int64_t kVectorBytes = kLanes<T> * kStoredBytes<T, kRight>;
@@ -75,21 +80,19 @@ void multiply_tile(const TileJob& job) {
   std::byte* row = job.sums;
   const int64_t stride = job.sums_stride_bytes;
   const bool accumulate = job.accumulate;
+  const int64_t last_lanes = kMode == Mode::Streamed ? 0 : job.last_lanes;
   HWY_UNROLL(6)
   for (int i = 0; i < kRows; ++i, row += stride) {
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
       std::byte* to = row + v * sizeof(Vec<T>);
-      store(accumulate ? load<T>(to) + sums[i][v] : sums[i][v], to);
+      if (v == kVectors - 1 && last_lanes != 0) {
+        store_some_sums(sums[i][v], to, last_lanes, accumulate);
+      } else {
+        store(accumulate ? load<T>(to) + sums[i][v] : sums[i][v], to);
+      }
     }
   }
-}
-
-// The sums of neighbouring lanes of `a`, then of `b`.
-template <class T>
-HWY_INLINE Vec<T> add_neighbours(Vec<T> a, Vec<T> b) {
-  return Vec<T>(hn::ConcatEven(Tag<T>{}, b.raw, a.raw)) +
-         Vec<T>(hn::ConcatOdd(Tag<T>{}, b.raw, a.raw));
 }
 
 // Writes the sum of each vector's lanes, by the same tree for each.
@@ -101,7 +104,9 @@ HWY_INLINE void sum_each(Vec<T> (&vectors)[kCount], T* totals) {
     HWY_UNROLL(8)
     for (int i = 0; i < (kCount + 1) / 2; ++i) {
       if (2 * i >= count) break;
-      vectors[i] = add_neighbours(vectors[2 * i], vectors[HWY_MIN(2 * i + 1, count - 1)]);
+      const Vec<T> a = vectors[2 * i];
+      const Vec<T> b = vectors[HWY_MIN(2 * i + 1, count - 1)];
+      vectors[i] = even_lanes(a, b) + odd_lanes(a, b);
     }
     count = (count + 1) / 2;
   }
@@ -169,14 +174,15 @@ void blend(std::byte* sums, int64_t stride_bytes, const std::byte* addend,
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; column += kLanes<T>) {
       const int64_t offset = column * sizeof(T);
-      std::byte* sum = sums + row * stride_bytes + offset;
+      const int64_t count = HWY_MIN(kLanes<T>, columns - column);
+      std::byte* at = sums + row * stride_bytes + offset;
+      const Vec<T> sum = load<T>(at, count);
       if (addend == nullptr) {
-        store(Vec<T>(alpha) * load<T>(sum), sum);
+        store(Vec<T>(alpha) * sum, at, count);
         continue;
       }
-      const Vec<T> term = load<T>(addend + row * addend_stride_bytes + offset,
-                                  HWY_MIN(kLanes<T>, columns - column));
-      store(multiply_add(Vec<T>(alpha), load<T>(sum), Vec<T>(beta) * term), sum);
+      const Vec<T> term = load<T>(addend + row * addend_stride_bytes + offset, count);
+      store(multiply_add(Vec<T>(alpha), sum, Vec<T>(beta) * term), at, count);
     }
   }
 }

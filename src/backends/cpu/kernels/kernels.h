@@ -17,16 +17,27 @@ namespace stridewise::cpu {
 // How a kernel finds the values of its compute type in memory.
 enum class Storage : uint8_t {
   Native,
-  F16,    // for f32 alone
-  BF16,   // likewise
-  Splat,  // one native value stands for the whole row
+  // For f32.
+  F16,
+  BF16,
+  // One native value stands for the whole row.
+  Splat,
+  // For i32.
+  Bool,
+  I8,
+  U8,
+  I16,
+  U16,
 };
 
 // Other dtypes pass through a tile of the compute type.
 constexpr std::optional<Storage> storage_of(DType dtype, DType compute) {
-  if (dtype == compute) return Storage::Native;
-  if (compute != DType::F32 || !is_half(dtype)) return std::nullopt;
-  return dtype == DType::F16 ? Storage::F16 : Storage::BF16;
+  using enum Storage;
+  constexpr Storage kStorages[kDTypeCount] = {Bool,   I8,     I16, Native, Native, U8,    U16,
+                                              Native, Native, F16, BF16,   Native, Native};
+  if (dtype == compute) return Native;
+  if (compute_type(dtype) != compute || size_of(dtype) > 2) return std::nullopt;
+  return kStorages[static_cast<int>(dtype)];
 }
 
 // How far ahead of its accesses a kernel prefetches rows of `row_bytes`. Hardware prefetchers stop
@@ -65,7 +76,12 @@ using MoveKernel = void (*)(Target to, Source from, int64_t rows, int64_t column
 struct MoveKernels {
   int64_t vector_bytes;
   std::array<std::array<MoveKernel, kDTypeCount>, kDTypeCount> convert;  // [to][from]
+  // These three keep the dtype.
   std::array<MoveKernel, kDTypeCount> transpose;
+  std::array<MoveKernel, kDTypeCount> spread;       // one element over each row
+  std::array<MoveKernel, kDTypeCount> every_other;  // from rows whose elements are two apart
+  // Copies the rows of `from` that `indices` name.
+  void (*gather)(Target to, Source from, const int64_t* indices, int64_t rows, int64_t row_bytes);
 };
 
 const MoveKernels& move_kernels(InstructionSet set);
@@ -79,7 +95,8 @@ MapKernel map_kernel(InstructionSet set, const Formula& formula, DType compute);
 
 // --- Rows
 
-inline constexpr int64_t kKeptSlackBytes = 256;
+// The most that a block of vectors holds.
+inline constexpr int64_t kBlockBytes = 256;
 
 struct RowsJob {
   const Operand* operands;  // the output, then the inputs
@@ -88,12 +105,18 @@ struct RowsJob {
   int64_t columns;
   int64_t visible;       // columns of the first row; clamped to the row
   int64_t visible_step;  // from row to row
-  std::byte* kept;       // room for a row of the compute type, and kKeptSlackBytes more
+  std::byte* kept;
 };
 
+// Both give the same bits.
 struct RowsKernel {
-  void (*run)(const RowsJob& job);
-  bool keeps;  // whether it uses RowsJob::kept
+  // Takes one row after another. If it `keeps`, it needs room for a row of the compute type and a
+  // block more.
+  void (*along)(const RowsJob& job);
+  // Takes a row in each lane, so its operands are transposed. It needs room for two blocks for each
+  // column, and sees all columns.
+  void (*across)(const RowsJob& job);
+  bool keeps;
 };
 
 RowsKernel rows_kernel(InstructionSet set, const Formula& formula, DType compute);
@@ -156,6 +179,8 @@ struct TileJob {
   int64_t sums_stride_bytes;
   int64_t depth;
   bool accumulate;
+  // How many lanes of each row's last vector of sums exist, if not all.
+  int64_t last_lanes = 0;
   // Memory to fetch meanwhile, if not null: a piece of kTileRows rows for each 16 steps of k.
   const std::byte* next = nullptr;
   int64_t next_row_stride_bytes = 0;
@@ -189,7 +214,7 @@ struct GemmKernels {
   // These prefetch the right operand, which is the caller's memory.
   std::array<TileKernels<kFewRows>, 3> streamed;
   std::array<std::array<void (*)(const DotJob&), kFewRows>, 3> dot;
-  // sums = alpha * sums + beta * addend over whole vectors. The addend is native, or null.
+  // sums = alpha * sums + beta * addend. The addend is native, or null.
   void (*blend)(std::byte* sums, int64_t stride_bytes, const std::byte* addend,
                 int64_t addend_stride_bytes, int64_t rows, int64_t columns, double alpha,
                 double beta);

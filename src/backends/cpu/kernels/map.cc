@@ -25,7 +25,8 @@ struct CompiledMap {
   static HWY_INLINE void step(const Operand* operands, int64_t column, Count count,
                               std::index_sequence<kInput...> /*inputs*/,
                               std::index_sequence<kOutput...> /*outputs*/) {
-    const auto results = F::apply(load_operand<W>(operands[kOutputs + kInput], column, count)...);
+    const auto results =
+        F::apply(load_operand<W, Storage::Splat>(operands[kOutputs + kInput], column, count)...);
     if constexpr (kOutputs == 1) {
       store_operand(results, operands[0], column, count);
     } else {

@@ -32,19 +32,24 @@ using Unsigned = std::tuple_element_t<std::bit_width(uint64_t{kBytes}) - 1,
 
 // Loads as one storage and stores as another.
 template <class T, Storage kTo, Storage kFrom>
+HWY_INLINE void move_row(const Operand& to, const Operand& from, int64_t columns) {
+  int64_t column = 0;
+  for (; column + kLanesOf<Block<T>> <= columns; column += kLanesOf<Block<T>>) {
+    store_among<kTo>(load_among<Block<T>, kFrom>(from, column, Whole{}), to, column, Whole{});
+  }
+  for (; column + kLanes<T> <= columns; column += kLanes<T>) {
+    store_among<kTo>(load_among<Vec<T>, kFrom>(from, column, Whole{}), to, column, Whole{});
+  }
+  const int64_t rest = columns - column;
+  if (rest > 0) store_among<kTo>(load_among<Vec<T>, kFrom>(from, column, rest), to, column, rest);
+}
+
+template <class T, Storage kTo, Storage kFrom>
 HWY_NOINLINE HWY_FLATTEN void move_rows(Target to, Source from, int64_t rows, int64_t columns) {
   Operand source{const_cast<std::byte*>(from.data), from.stride_bytes, from.prefetch_bytes, kFrom};
   Operand target{to.data, to.stride_bytes, to.prefetch_bytes, kTo};
   for (int64_t row = 0; row < rows; ++row) {
-    int64_t column = 0;
-    for (; column + kLanesOf<Block<T>> <= columns; column += kLanesOf<Block<T>>) {
-      store_operand(load_operand<Block<T>>(source, column, Whole{}), target, column, Whole{});
-    }
-    for (; column + kLanes<T> <= columns; column += kLanes<T>) {
-      store_operand(load_operand<Vec<T>>(source, column, Whole{}), target, column, Whole{});
-    }
-    const int64_t rest = columns - column;
-    if (rest > 0) store_operand(load_operand<Vec<T>>(source, column, rest), target, column, rest);
+    move_row<T, kTo, kFrom>(target, source, columns);
     source.data += source.row_stride_bytes;
     target.data += target.row_stride_bytes;
   }
@@ -53,6 +58,38 @@ HWY_NOINLINE HWY_FLATTEN void move_rows(Target to, Source from, int64_t rows, in
 template <int64_t kBytes>
 void copy(Target to, Source from, int64_t rows, int64_t columns) {
   move_rows<uint8_t, Storage::Native, Storage::Native>(to, from, rows, columns * kBytes);
+}
+
+HWY_FLATTEN void gather(Target to, Source from, const int64_t* indices, int64_t rows,
+                        int64_t row_bytes) {
+  const int64_t ahead = HWY_MIN(1 + 1024 / row_bytes, 16);
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t next = indices[HWY_MIN(row + ahead, rows - 1)] - indices[row];
+    move_row<uint8_t, Storage::Native, Storage::Native>(
+        {to.data + row * to.stride_bytes, 0, to.prefetch_bytes, {}},
+        {const_cast<std::byte*>(from.data) + indices[row] * from.stride_bytes,
+         0,
+         next * from.stride_bytes,
+         {}},
+        row_bytes);
+  }
+}
+
+template <class T>
+HWY_FLATTEN void every_other(Target to, Source from, int64_t rows, int64_t columns) {
+  constexpr int64_t kBytes = sizeof(T);
+  for (int64_t row = 0; row < rows; ++row) {
+    std::byte* const target = to.data + row * to.stride_bytes;
+    const std::byte* const source = from.data + row * from.stride_bytes;
+    for (int64_t column = 0; column < columns; column += kLanes<T>) {
+      const std::byte* pairs = source + 2 * column * kBytes;
+      // Nothing is read beyond the last element.
+      const int64_t span = 2 * (columns - column) - 1;
+      prefetch_range<2 * kVectorBytes>(pairs, 2048);
+      const auto both = load_all<Twin<Vec<T>>>(pairs, span);
+      store_all(even_lanes(both.low, both.high), target + column * kBytes, columns - column);
+    }
+  }
 }
 
 // --- Converting
@@ -106,19 +143,27 @@ Element<kTo> converted(Element<kFrom> x) {
 template <DType kTo, DType kFrom>
 HWY_NOINLINE HWY_FLATTEN void convert_plain(Target to, Source from, int64_t rows, int64_t columns) {
   using From = Element<kFrom>;
+  using To = Element<kTo>;
+  constexpr int64_t kPiece = 128;
   for (int64_t row = 0; row < rows; ++row) {
     std::byte* const target = to.data + row * to.stride_bytes;
     const std::byte* const source = from.data + row * from.stride_bytes;
-    for (int64_t i = 0; i < columns; ++i) {
-      store_one(converted<kTo, kFrom>(load_one<From>(source + i * sizeof(From))),
-                target + i * sizeof(Element<kTo>));
+    for (int64_t first = 0; first < columns; first += kPiece) {
+      prefetch_range<kPiece * sizeof(From)>(source + first * sizeof(From), from.prefetch_bytes);
+      prefetch_range<kPiece * sizeof(To)>(target + first * sizeof(To), to.prefetch_bytes);
+      const int64_t end = HWY_MIN(first + kPiece, columns);
+      for (int64_t i = first; i < end; ++i) {
+        store_one(converted<kTo, kFrom>(load_one<From>(source + i * sizeof(From))),
+                  target + i * sizeof(To));
+      }
     }
   }
 }
 
 template <DType kTo, DType kFrom>
-constexpr MoveKernel kConvertFloats =
-    &move_rows<float, *storage_of(kTo, DType::F32), *storage_of(kFrom, DType::F32)>;
+constexpr MoveKernel kConvertStorage =
+    &move_rows<std::conditional_t<is_float(kTo), float, int32_t>,
+               *storage_of(kTo, compute_type(kTo)), *storage_of(kFrom, compute_type(kTo))>;
 
 struct Leg {
   MoveKernel kernel;
@@ -132,10 +177,13 @@ HWY_NOINLINE void through_floats(Leg second, Leg first, Target to, Source from, 
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < columns; i += kPiece) {
       const int64_t count = HWY_MIN(kPiece, columns - i);
-      first.kernel({floats}, {from.data + row * from.stride_bytes + i * first.element_bytes}, 1,
-                   count);
-      second.kernel({to.data + row * to.stride_bytes + i * second.element_bytes}, {floats}, 1,
-                    count);
+      first.kernel(
+          {floats},
+          {from.data + row * from.stride_bytes + i * first.element_bytes, 0, from.prefetch_bytes},
+          1, count);
+      second.kernel(
+          {to.data + row * to.stride_bytes + i * second.element_bytes, 0, to.prefetch_bytes},
+          {floats}, 1, count);
     }
   }
 }
@@ -144,9 +192,9 @@ template <DType kTo, DType kFrom>
 void convert_half(Target to, Source from, int64_t rows, int64_t columns) {
   if constexpr (is_half(kFrom)) {
     through_floats({&convert_plain<kTo, DType::F32>, size_of(kTo)},
-                   {kConvertFloats<DType::F32, kFrom>, 2}, to, from, rows, columns);
+                   {kConvertStorage<DType::F32, kFrom>, 2}, to, from, rows, columns);
   } else {
-    through_floats({kConvertFloats<kTo, DType::F32>, 2},
+    through_floats({kConvertStorage<kTo, DType::F32>, 2},
                    {&convert_plain<DType::F16, kFrom>, size_of(kFrom)}, to, from, rows, columns);
   }
 }
@@ -155,8 +203,9 @@ template <DType kTo, DType kFrom>
 constexpr MoveKernel converter() {
   if constexpr (kTo == kFrom) {
     return &copy<size_of(kTo)>;
-  } else if constexpr (compute_type(kTo) == DType::F32 && compute_type(kFrom) == DType::F32) {
-    return kConvertFloats<kTo, kFrom>;
+  } else if constexpr (compute_type(kTo) == compute_type(kFrom) &&
+                       size_of(compute_type(kTo)) == 4) {
+    return kConvertStorage<kTo, kFrom>;
   } else if constexpr (is_half(kTo) || is_half(kFrom)) {
     return &convert_half<kTo, kFrom>;
   } else {
@@ -259,7 +308,10 @@ template <size_t... kIndex>
 constexpr MoveKernels make_move_kernels(std::index_sequence<kIndex...> all) {
   return {kVectorBytes,
           {converters<static_cast<DType>(kIndex)>(all)...},
-          {&transpose<Unsigned<kDTypeSizes[kIndex]>>...}};
+          {&transpose<Unsigned<kDTypeSizes[kIndex]>>...},
+          {&move_rows<Unsigned<kDTypeSizes[kIndex]>, Storage::Native, Storage::Splat>...},
+          {&every_other<Unsigned<kDTypeSizes[kIndex]>>...},
+          &gather};
 }
 
 constexpr MoveKernels kMoveKernels = make_move_kernels(std::make_index_sequence<kDTypeCount>{});

@@ -6,8 +6,8 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/reduce.cc"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/kernels/block-inl.h"
 #include "backends/cpu/kernels/lookup.h"
-#include "backends/cpu/kernels/storage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
@@ -17,123 +17,137 @@ namespace {
 
 template <class F, class T>
 struct CompiledReduce {
-  using V = Vec<T>;
-  using State = Values<V, F::kPlanes>;
+  template <class V>
+  using StateOf = Values<V, F::kPlanes>;
+  using State = StateOf<Vec<T>>;
   static constexpr int64_t kWidth = kLanes<T>;
+  static constexpr int64_t kBlock = kLanesOf<Block<T>>;
 
-  // Calls `body` with a function that reads the states at a column of a row.
-  static void with_reader(const FoldFormat& format, const auto& body) {
-    const int64_t plane_stride = format.plane_stride_bytes;
-    const int64_t ahead = format.prefetch_bytes;
+  // The state whose planes are function(plane).
+  template <size_t... kPlane>
+  static HWY_INLINE auto by_plane(const auto& function, std::index_sequence<kPlane...> /*planes*/) {
+    return std::array{function(kPlane)...};
+  }
+  static HWY_INLINE auto by_plane(const auto& function) {
+    return by_plane(function, std::make_index_sequence<F::kPlanes>{});
+  }
+
+  template <class V>
+  static HWY_INLINE StateOf<V> read(const FoldFormat& format, const std::byte* row, int64_t column,
+                                    const V& position, auto count) {
     if (format.states) {
-      return body([=](const std::byte* row, int64_t column, V /*position*/, auto count) {
-        State state;
-        for (int plane = 0; plane < F::kPlanes; ++plane) {
-          state[plane] = load<T>(row + plane * plane_stride + column * sizeof(T), count);
-        }
-        return state;
-      });
+      const std::byte* first = row + column * sizeof(T);
+      const int64_t stride = format.plane_stride_bytes;
+      return by_plane([=](int plane) { return load_all<V>(first + plane * stride, count); });
     }
-    with_storage<T>(format.storage, [&](auto storage) {
-      constexpr Storage kStorage = storage();
-      body([=](const std::byte* row, int64_t column, V position, auto count) {
-        const std::byte* from = row + column * kStoredBytes<T, kStorage>;
-        prefetch(from, ahead);
-        return F::lift(load<T, kStorage>(from, count), position);
-      });
-    });
+    const Operand operand{const_cast<std::byte*>(row), 0, format.prefetch_bytes, format.storage};
+    return F::lift(load_operand<V>(operand, column, count), position);
   }
 
-  template <int kFirst = 0, int kCount = kFoldRadix>
-  static State merge_leaves(const auto& leaf) {
-    if constexpr (kCount == 1) {
-      return leaf(kFirst);
+  template <class V>
+  static HWY_INLINE void write(const StateOf<V>& state, const States& to, int64_t column) {
+    HWY_UNROLL(4)
+    for (int plane = 0; plane < F::kPlanes; ++plane) {
+      store_all(state[plane], to.data + plane * to.plane_stride_bytes + column * sizeof(T));
+    }
+  }
+
+  // Merges the vectors of a block, neighbours first.
+  template <class V>
+  static HWY_INLINE State collapse(const StateOf<V>& state) {
+    if constexpr (kIsVector<V>) {
+      return state;
     } else {
-      return F::merge(merge_leaves<kFirst, kCount / 2>(leaf),
-                      merge_leaves<kFirst + kCount / 2, kCount / 2>(leaf));
+      using Half = decltype(V::low);
+      return F::merge(collapse<Half>(by_plane([=](int plane) { return state[plane].low; })),
+                      collapse<Half>(by_plane([=](int plane) { return state[plane].high; })));
     }
   }
 
-  static State merge_in_place(State* states, int64_t count) {
+  // Merges the vectors of one row, lane by lane.
+  static HWY_INLINE State fold_row(const FoldFormat& format, const std::byte* row, int64_t length,
+                                   Block<T> positions) {
+    using V = Block<T>;
+    State states[kMaxFoldLength / kBlock];
+    int64_t count = 0;
+    int64_t column = 0;
+    for (; column + kBlock <= length; column += kBlock) {
+      states[count++] = collapse<V>(read(format, row, column, positions, Whole{}));
+      positions = positions + V(kBlock);
+    }
+    if (const int64_t rest = length - column; rest > 0 || count == 0) {
+      const StateOf<V> state = read(format, row, column, positions, rest);
+      states[count++] = collapse<V>(by_plane([=](int plane) {
+        return select(first_lanes_of<V>(rest), state[plane], F::template identity<V>()[plane]);
+      }));
+    }
+    for (; count >= 4 && count % 4 == 0; count /= 4) {
+      for (int64_t i = 0; i < count; i += 4) {
+        states[i / 4] =
+            F::merge(F::merge(states[i], states[i + 1]), F::merge(states[i + 2], states[i + 3]));
+      }
+    }
     for (; count > 1; count = (count + 1) / 2) {
       for (int64_t i = 0; i < count / 2; ++i)
         states[i] = F::merge(states[2 * i], states[2 * i + 1]);
       if (count % 2 != 0) states[count / 2] = states[count - 1];
     }
-    return count == 0 ? F::template identity<V>() : states[0];
+    return states[0];
   }
 
-  static State fold_row(const auto& read, const std::byte* row, int64_t length, V positions) {
-    State groups[kMaxFoldLength / kWidth / kFoldRadix + kFoldRadix];
-    int64_t count = 0;
-    int64_t column = 0;
-    for (; column + kFoldRadix * kWidth <= length; column += kFoldRadix * kWidth) {
-      groups[count++] = merge_leaves([&](int leaf) {
-        return read(row, column + leaf * kWidth, positions + V(leaf * kWidth), Whole{});
-      });
-      positions = positions + V(kFoldRadix * kWidth);
-    }
-    int64_t rest = 0;
-    for (; column < length; column += kWidth) {
-      State state = read(row, column, positions, HWY_MIN(kWidth, length - column));
-      for (int plane = 0; plane < F::kPlanes; ++plane) {
-        state[plane] =
-            select(first_lanes<T>(length - column), state[plane], F::template identity<V>()[plane]);
-      }
-      groups[count + rest++] = state;
-      positions = positions + V(kWidth);
-    }
-    if (rest > 0) merge_in_place(groups + count++, rest);
-    return merge_in_place(groups, count);
-  }
-
-  static HWY_FLATTEN void along(const FoldFormat& format, const std::byte* data,
+  static HWY_FLATTEN void along(const FoldFormat& given, const std::byte* data,
                                 int64_t row_stride_bytes, int64_t rows, int64_t length,
                                 int64_t first_position, const States& result) {
-    const V positions = V(hn::Iota(Tag<T>{}, 0)) + V(first_position);
-    for (int64_t row = 0; row < rows; ++row) {
-      State state;
-      with_reader(format, [&](const auto& read) {
-        state = fold_row(read, data + row * row_stride_bytes, length, positions);
-      });
-      HWY_UNROLL(4)
-      for (int distance = 1; distance < kWidth; distance *= 2) {
-        State partner;
-        for (int plane = 0; plane < F::kPlanes; ++plane) {
-          partner[plane] = exchange_lanes(state[plane], distance);
+    const FoldFormat format = given;
+    const Vec<T> first = Vec<T>(hn::Iota(Tag<T>{}, 0)) + Vec<T>(first_position);
+    const Twin<Vec<T>> half(first, first + Vec<T>(kWidth));
+    const Block<T> positions(half, half + Twin<Vec<T>>(2 * kWidth));
+    for (int64_t top = 0; top < rows; top += kWidth) {
+      State states[kWidth];
+      int64_t count = HWY_MIN(kWidth, rows - top);
+      for (int64_t i = 0; i < count; ++i) {
+        states[i] = fold_row(format, data + (top + i) * row_stride_bytes, length, positions);
+      }
+      // Each round merges neighbouring lanes, and packs two vectors of rows into one.
+      for (int64_t lanes = kWidth; lanes > 1; lanes /= 2, count = (count + 1) / 2) {
+        for (int64_t i = 0; i < count; i += 2) {
+          const State a = states[i];
+          const State b = states[HWY_MIN(i + 1, count - 1)];
+          states[i / 2] =
+              F::merge(by_plane([=](int plane) { return even_lanes(a[plane], b[plane]); }),
+                       by_plane([=](int plane) { return odd_lanes(a[plane], b[plane]); }));
         }
-        state = F::merge(state, partner);
       }
-      for (int plane = 0; plane < F::kPlanes; ++plane) {
-        store_one(first_lane(state[plane]),
-                  result.data + plane * result.plane_stride_bytes + row * sizeof(T));
-      }
+      write<Vec<T>>(states[0], result, top);
     }
   }
 
-  static HWY_FLATTEN void across(const FoldFormat& format, const FoldRow* given, int64_t width,
+  template <class V>
+  static HWY_INLINE void fold_column(const FoldFormat& format, const FoldRow* rows, int64_t column,
+                                     auto count, const States& result) {
+    const auto leaf = [&](const FoldRow& row) {
+      return row.data != nullptr ? read(format, row.data, column, V(row.position), count)
+                                 : F::template identity<V>();
+    };
+    // Not unrolled, to keep the code small: each leaf has a branch for every storage.
+    StateOf<V> pairs[kFoldRadix / 2];
+    HWY_UNROLL(1)
+    for (int i = 0; i < kFoldRadix; i += 2)
+      pairs[i / 2] = F::merge(leaf(rows[i]), leaf(rows[i + 1]));
+    write<V>(F::merge(F::merge(pairs[0], pairs[1]), F::merge(pairs[2], pairs[3])), result, column);
+  }
+
+  static HWY_FLATTEN void across(const FoldFormat& given, const FoldRow* rows, int64_t width,
                                  const States& states) {
+    const FoldFormat format = given;
     const States result = states;
-    const std::byte* rows[kFoldRadix];
-    V positions[kFoldRadix];
-    for (int leaf = 0; leaf < kFoldRadix; ++leaf) {
-      rows[leaf] = given[leaf].data;
-      positions[leaf] = V(given[leaf].position);
+    int64_t column = 0;
+    for (; column + kBlock <= width; column += kBlock) {
+      fold_column<Block<T>>(format, rows, column, Whole{}, result);
     }
-    with_reader(format, [&](const auto& read) {
-      const auto fold_column = [&](int64_t column, auto count) {
-        const State state = merge_leaves([&](int leaf) {
-          return rows[leaf] != nullptr ? read(rows[leaf], column, positions[leaf], count)
-                                       : F::template identity<V>();
-        });
-        for (int plane = 0; plane < F::kPlanes; ++plane) {
-          store(state[plane], result.data + plane * result.plane_stride_bytes + column * sizeof(T));
-        }
-      };
-      int64_t column = 0;
-      for (; column + kWidth <= width; column += kWidth) fold_column(column, Whole{});
-      if (column < width) fold_column(column, width - column);
-    });
+    for (; column < width; column += kWidth) {
+      fold_column<Vec<T>>(format, rows, column, width - column, result);
+    }
   }
 
   static HWY_FLATTEN void finish(const States& states, int64_t width) {

@@ -105,7 +105,7 @@ class Row {
   template <size_t... kInput>
   HWY_INLINE Value evaluate(const auto& function, int64_t column, auto count,
                             std::index_sequence<kInput...> /*inputs*/) const {
-    return function(load_operand<Value>(operands_[1 + kInput], column, count)...);
+    return function(load_operand<Value, Storage::Splat>(operands_[1 + kInput], column, count)...);
   }
   HWY_INLINE Value evaluate(const auto& function, int64_t column, auto count) const {
     return evaluate(function, column, count, std::make_index_sequence<F::kInputs>{});
@@ -159,9 +159,108 @@ class Row {
   int64_t length_ = 0;
 };
 
+// The sums of `count` blocks, lane by lane, in just the order in which Row::fold adds one row.
+template <class T>
+HWY_NOINLINE void sum_in_row_order(const Block<T>* terms, int64_t count, Block<T>* result) {
+  constexpr int64_t kStep = kLanes<T>;
+  const int64_t whole = count - count % (4 * kStep);
+  const int64_t lanes = HWY_MIN(kStep, count);
+  Block<T> totals[kStep];
+  for (int64_t lane = 0; lane < lanes; ++lane) {
+    // What the four vectors of a block hold in this lane after the columns [first, end).
+    const auto run = [&](int64_t first, int64_t end) {
+      const auto vector = [&](int64_t i) {
+        Block<T> sum(0);
+        for (i = first + i * kStep + lane; i < end; i += 4 * kStep) sum = sum + terms[i];
+        return sum;
+      };
+      return (vector(0) + vector(2)) + (vector(1) + vector(3));
+    };
+    Block<T> pending[8];
+    int depth = 0;
+    for (int64_t first = 0, runs = 0; first < whole; first += 32 * kStep, ++runs) {
+      Block<T> total = run(first, HWY_MIN(whole, first + 32 * kStep));
+      for (int64_t carry = runs; (carry & 1) != 0; carry >>= 1) total = pending[--depth] + total;
+      pending[depth++] = total;
+    }
+    totals[lane] = run(whole, count);
+    while (depth > 0) totals[lane] = pending[--depth] + totals[lane];
+  }
+  for (int64_t distance = 1; distance < lanes; distance *= 2) {
+    for (int64_t lane = 0; lane + distance < lanes; lane += 2 * distance) {
+      totals[lane] = totals[lane] + totals[lane + distance];
+    }
+  }
+  *result = totals[0];
+}
+
+// A block of rows, one in each lane. Short rows need this: alone, each is one long chain of
+// dependent instructions.
+template <class F, class T>
+class RowsInLanes {
+ public:
+  using Value = Block<T>;
+
+  HWY_INLINE RowsInLanes(const RowsJob& job, int64_t first_row)
+      : job_(job),
+        first_row_(first_row),
+        rows_(job.rows - first_row),
+        kept_(reinterpret_cast<Value*>(job.kept)) {}
+
+  HWY_INLINE Value scalar(int index) const { return Value(job_.scalars[index]); }
+  HWY_INLINE Value length() const { return Value(job_.columns); }
+  HWY_INLINE Value max(const auto& function) const {
+    Value peak(Maximising::kIdentity);
+    for (int64_t i = 0; i < job_.columns; ++i)
+      peak = Maximising::merge(peak, evaluate(function, i));
+    return peak;
+  }
+  HWY_INLINE Value sum(const auto& function) const { return sum(function, kept_ + job_.columns); }
+  HWY_INLINE Value sum_and_keep(const auto& function) const { return sum(function, kept_); }
+  HWY_INLINE void write(const auto& function) const {
+    for (int64_t i = 0; i < job_.columns; ++i) {
+      store_operand(evaluate(function, i), operand(0, i), first_row_, rows_);
+    }
+  }
+  HWY_INLINE void write_kept(const auto& function) const {
+    for (int64_t i = 0; i < job_.columns; ++i) {
+      store_operand(function(kept_[i]), operand(0, i), first_row_, rows_);
+    }
+  }
+
+ private:
+  HWY_INLINE Operand operand(int index, int64_t column) const {
+    Operand result = job_.operands[index];
+    result.data += column * result.row_stride_bytes;
+    return result;
+  }
+
+  template <size_t... kInput>
+  HWY_INLINE Value evaluate(const auto& function, int64_t column,
+                            std::index_sequence<kInput...> /*inputs*/) const {
+    return function(
+        load_operand<Value, Storage::Splat>(operand(1 + kInput, column), first_row_, rows_)...);
+  }
+  HWY_INLINE Value evaluate(const auto& function, int64_t column) const {
+    return evaluate(function, column, std::make_index_sequence<F::kInputs>{});
+  }
+
+  HWY_INLINE Value sum(const auto& function, Value* terms) const {
+    for (int64_t i = 0; i < job_.columns; ++i) terms[i] = evaluate(function, i);
+    Value total;
+    sum_in_row_order<T>(terms, job_.columns, &total);
+    return total;
+  }
+
+  const RowsJob job_;
+  int64_t first_row_;
+  int64_t rows_;
+  Value* kept_;
+};
+
 template <class F, class T>
 struct CompiledRows {
-  static HWY_FLATTEN void run(const RowsJob& job) {
+  static HWY_FLATTEN void along(const RowsJob& job) {
     Row<F, T> row(job);
     for (int64_t i = 0; i < job.rows; ++i) {
       const int64_t visible = job.visible + i * job.visible_step;
@@ -169,7 +268,14 @@ struct CompiledRows {
     }
   }
 
-  static constexpr RowsKernel kKernel{&run, F::kKeeps};
+  static HWY_FLATTEN void across(const RowsJob& job) {
+    for (int64_t first = 0; first < job.rows; first += kLanesOf<Block<T>>) {
+      RowsInLanes<F, T> rows(job, first);
+      F::apply(rows);
+    }
+  }
+
+  static constexpr RowsKernel kKernel{&along, &across, F::kKeeps};
 };
 
 RowsKernel find_rows_kernel(const Formula& formula, DType compute) {

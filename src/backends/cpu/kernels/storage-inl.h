@@ -25,7 +25,13 @@ template <Storage kStorage>
 using StorageTag = std::integral_constant<Storage, kStorage>;
 
 template <class T, Storage kStorage>
-inline constexpr int64_t kStoredBytes = kStorage == Storage::Native ? sizeof(T) : 2;
+inline constexpr int64_t kStoredBytes = kStorage == Storage::Native ? sizeof(T)
+                                        : kStorage >= Storage::Bool&& kStorage <= Storage::U8 ? 1
+                                                                                              : 2;
+
+// Whether lanes of this size can be loaded and stored under a mask, without touching the others.
+template <int64_t kBytes>
+inline constexpr bool kMasked = kAvx512 || (HWY_TARGET == HWY_AVX2 && kBytes >= 4);
 
 // The address need not be valid.
 template <int kLocality = 3>
@@ -61,15 +67,14 @@ HWY_INLINE void store_lanes(hn::Vec<D> lanes, D tag, std::byte* to, Whole /*coun
   hn::StoreU(lanes, tag, reinterpret_cast<hn::TFromD<D>*>(to));
 }
 
-// Only AVX-512 promises that masked lanes cannot fault.
 template <class D>
 HWY_INLINE hn::Vec<D> load_lanes(D tag, const std::byte* from, int64_t count) {
   using Lane = hn::TFromD<D>;
-  if constexpr (kAvx512) {
+  if (!kAvx512 && count == int64_t{hn::MaxLanes(D{})}) return load_lanes(tag, from, Whole{});
+  if constexpr (kMasked<sizeof(Lane)>) {
     return hn::MaskedLoad(hn::FirstN(tag, count), tag, reinterpret_cast<const Lane*>(from));
   } else {
     Lane lanes[hn::MaxLanes(D{})] = {};
-    if (count == std::ssize(lanes)) return load_lanes(tag, from, Whole{});
     std::memcpy(lanes, from, count * sizeof(Lane));
     return hn::LoadU(tag, lanes);
   }
@@ -77,11 +82,11 @@ HWY_INLINE hn::Vec<D> load_lanes(D tag, const std::byte* from, int64_t count) {
 template <class D>
 HWY_INLINE void store_lanes(hn::Vec<D> vector, D tag, std::byte* to, int64_t count) {
   using Lane = hn::TFromD<D>;
-  if constexpr (kAvx512) {
+  if (!kAvx512 && count == int64_t{hn::MaxLanes(D{})}) return store_lanes(vector, tag, to, Whole{});
+  if constexpr (kMasked<sizeof(Lane)>) {
     hn::BlendedStore(vector, hn::FirstN(tag, count), tag, reinterpret_cast<Lane*>(to));
   } else {
     Lane lanes[hn::MaxLanes(D{})];
-    if (count == std::ssize(lanes)) return store_lanes(vector, tag, to, Whole{});
     hn::StoreU(vector, tag, lanes);
     std::memcpy(to, lanes, count * sizeof(Lane));
   }
@@ -157,20 +162,37 @@ HWY_INLINE Halves narrow(Vec<float> x, StorageTag<Storage::F16> /*format*/) {
 
 #endif
 
+template <Storage kStorage>
+using NarrowInteger = std::conditional_t<
+    kStorage == Storage::I8, int8_t,
+    std::conditional_t<kStorage == Storage::I16, int16_t,
+                       std::conditional_t<kStorage == Storage::U16, uint16_t, uint8_t>>>;
+
 template <class T, Storage kStorage = Storage::Native, class Count = Whole>
 HWY_INLINE Vec<T> load(const std::byte* from, Count count = {}) {
   if constexpr (kStorage == Storage::Native) {
     return load_lanes(Tag<T>{}, from, count);
-  } else {
+  } else if constexpr (std::is_same_v<T, float>) {
     return widen(load_lanes(HalfTag{}, from, count), StorageTag<kStorage>{});
+  } else {
+    const hn::Rebind<NarrowInteger<kStorage>, Tag<T>> narrow;
+    const Vec<T> x = hn::PromoteTo(Tag<T>{}, load_lanes(narrow, from, count));
+    return kStorage == Storage::Bool ? at_most(x, Vec<T>(1)) : x;
   }
 }
+
+// Integers wrap.
 template <Storage kStorage = Storage::Native, class T, class Count = Whole>
 HWY_INLINE void store(Vec<T> x, std::byte* to, Count count = {}) {
   if constexpr (kStorage == Storage::Native) {
     store_lanes(x.raw, Tag<T>{}, to, count);
-  } else {
+  } else if constexpr (std::is_same_v<T, float>) {
     store_lanes(narrow(x, StorageTag<kStorage>{}), HalfTag{}, to, count);
+  } else {
+    const hn::Rebind<std::make_unsigned_t<NarrowInteger<kStorage>>, Tag<T>> narrow;
+    Bits bits = hn::BitCast(Tag<uint32_t>{}, x.raw);
+    if constexpr (kStorage == Storage::Bool) bits = at_most(bits, Bits(1));
+    store_lanes(hn::TruncateTo(narrow, bits.raw), narrow, to, count);
   }
 }
 
@@ -181,16 +203,6 @@ requires std::is_arithmetic_v<T> HWY_INLINE Vec<T> load(const T* from) {
 template <class T>
 HWY_INLINE void store(Vec<T> x, T* to) {
   hn::StoreU(x.raw, Tag<T>{}, to);
-}
-
-// Calls `body` with the tag of a storage other than Splat.
-template <class T, class Body>
-HWY_INLINE void with_storage(Storage storage, const Body& body) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (storage == Storage::BF16) return body(StorageTag<Storage::BF16>{});
-    if (storage == Storage::F16) return body(StorageTag<Storage::F16>{});
-  }
-  body(StorageTag<Storage::Native>{});
 }
 
 }  // namespace stridewise::cpu::HWY_NAMESPACE

@@ -229,6 +229,16 @@ HWY_INLINE Vec<T> exchange_lanes(Vec<T> x, int distance) {
   return hn::TableLookupLanes(x.raw, hn::IndicesFromVec(Tag<T>{}, partners));
 }
 
+// The even, or odd, lanes of `a` and then of `b`.
+template <class T>
+HWY_INLINE Vec<T> even_lanes(Vec<T> a, Vec<T> b) {
+  return hn::ConcatEven(Tag<T>{}, b.raw, a.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> odd_lanes(Vec<T> a, Vec<T> b) {
+  return hn::ConcatOdd(Tag<T>{}, b.raw, a.raw);
+}
+
 // Merges all lanes, neighbours first, into every lane.
 template <class T, class Merge>
 HWY_INLINE Vec<T> merge_lanes(Vec<T> x, const Merge& merge) {
