@@ -74,6 +74,9 @@ def main() -> None:
             ),
         }
         for what, (numerator, denominator, error) in fits.items():
+            if what == "normal tail":  # p / 2q is written as 1 + a s / q
+                pairs = zip([*numerator[1:], 0], denominator[1:], strict=True)
+                numerator = [p / 2 - q for p, q in pairs]
             print(f"{name} {what}: relative error {mp.nstr(error, 3)}")
             for coefficients in (numerator, denominator):
                 print("   ", ", ".join(mp.nstr(c, 9 if bits == 24 else 17) for c in coefficients))

@@ -99,58 +99,77 @@ struct ExpBelowPeak {
   V exponent;
 };
 
+// numerator / denominator * 2^exponent, for a denominator near 1 and an exponent of at most 0.
+template <class V>
+struct Quotient {
+  V value() const { return scale(numerator / denominator, exponent); }
+  // The product, also where the value itself would lose bits as a denormal: whatever is small comes
+  // in last.
+  V times(V factor) const {
+    const auto small = abs(numerator) < V(0.25);
+    const V head = at_least(exponent, V(-100));
+    const V first = select(small, factor, numerator) * power_of_two(head) / denominator;
+    return scale(first * select(small, numerator, factor), exponent - head);
+  }
+
+  V numerator;
+  V denominator;
+  V exponent;
+};
+
 // x / (1 + e^t), for t = high + low with |low| <= ulp(high); within 2 ulp.
 //
 // With e^t = 2^n (1 + q), both sides are scaled by 2^-max(n, 0), so nothing overflows, and the
 // denominator a + b + a q is rounded once.
 template <class V, class... Low>
-V over_one_plus_exp(V x, V high, Low... low) {
-  const V reach = exp_reach<V>();
+Quotient<V> over_one_plus_exp(V x, V high, Low... low) {
+  // Beyond this, even a product with the largest number is 0.
+  const V reach = by_precision<V>(200, 1465);
   const V t = at_most(at_least(high, V(-45)), reach);
   const V n = binary_exponent(t);
   const V q = expm1_reduced((minus_ln2_times(t, n) + ... + low));
   const V a_exponent = at_most(n, V(0));
   const V b_exponent = a_exponent - n;
   const V a = power_of_two(a_exponent);
-  const V b = power_of_two(at_least(b_exponent, V(-65)));
+  const V b = power_of_two(at_least(b_exponent, V(-100)));
   const V sum = a + b;
   const V denominator = sum + fma(a, q, b - (sum - a));
   // Times zero, so that an infinite x gives NaN as the plain quotient does.
-  return scale(select(reach < high, x * V(0), x) / denominator, b_exponent);
+  return {select(reach < high, x * V(0), x), denominator, b_exponent};
 }
 
 template <class V>
-V silu(V x) {
+Quotient<V> silu(V x) {
   return over_one_plus_exp(x, -x);
 }
 
-// a Phi(-a) for a >= 0, with Phi the normal distribution; accurate far into the tail.
+// -a Phi(-a) for a >= 0, with Phi the normal distribution; accurate far into the tail.
 //
-// Phi(-a) = e^(-a^2 / 2) / (sqrt(2 pi) a + p(a) / q(a)). The fitted quotient is a small correction
-// for large a, where Horner's rule is least accurate.
+// 2 Phi(-a) = e^(-a^2 / 2) / (sqrt(pi / 2) a + 1 + a s(a) / q(a)). With one division, q stands on
+// both sides of it, and the errors of Horner's rule mostly cancel.
 template <class V>
-V normal_tail_moment(V magnitude) {
+V gelu_of_negated(V magnitude) {
   const V a = at_most(magnitude, by_precision<V>(15, 39));
-  V p;
+  V s;
   V q;
   if constexpr (kSingle<V>) {
-    p = polynomial(a, 2.0, 1.26410675, 0.418254657, 0.0752889207, 0.0063127863);
+    s = polynomial(a, -0.455429635, -0.358651386, -0.133989171, -0.026891397, -0.0025182049);
     q = polynomial(a, 1.0, 1.08748301, 0.567778714, 0.171633631, 0.0300477901, 0.0025182049);
   } else {
-    p = polynomial(a, 2.0, 2.6756876276748009, 1.8272797842600878, 0.81554484048470836,
-                   0.25989242334806051, 0.061328901039090075, 0.010814138319937081,
-                   0.0014060641003763421, 0.00012929153987463386, 7.6336367398311535e-6,
-                   2.2205049940606416e-7);
+    s = polynomial(a, -0.45542957651263483, -0.68008996837091118, -0.50480906612235565,
+                   -0.24110518360118843, -0.081340278079601605, -0.020163228022301333,
+                   -0.0037138131299115132, -0.00050238341038696228, -4.7940214034956837e-05,
+                   -2.9343551992009556e-06, -8.8585332596457899e-08);
     q = polynomial(a, 1.0, 1.7932733903500352, 1.5937298605009551, 0.91258148636470987,
                    0.3710513952752187, 0.11200472859914665, 0.025570297182269874,
                    0.0044168451800996846, 0.00056702918032427917, 5.175703240487241e-5,
                    3.0453804489039879e-6, 8.8585332596457905e-8);
   }
-  const V aq = a * q;
-  const V factor = aq / fma(aq, V(2.5066282746310007), p);
+  const V half = V(-0.5) * a;
+  const V numerator = half * q;
+  const V factor = numerator / fma(numerator, V(-2.5066282746310007), fma(a, s, q));
 
   // The square is never rounded on its own: n ln 2 comes off inside the fma.
-  const V half = V(-0.5) * a;
   const V n = binary_exponent(half * a);
   const V ln2_head = V(0.693145751953125);  // 15 bits, so its product with n is exact
   const V r = fma(n, V(-1.4286068203094173e-6), fma(half, a, n * -ln2_head));

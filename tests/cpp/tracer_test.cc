@@ -167,7 +167,7 @@ TEST(Tracer, MapFormulasGiveTheBitsOfTheCpuKernels) {
       ++formulas;
     }
   });
-  EXPECT_GE(formulas, 12);
+  EXPECT_GE(formulas, 11);
 }
 
 TEST(Tracer, SharesEqualTermsButNotZerosOfEitherSign) {

@@ -362,8 +362,6 @@ TABLE = (
         lambda gate, up: ref.silu(gate) * up,
         in_place=("gate", "up"),
         ulps=4,
-        # The product magnifies the rounding of a silu that is denormal.
-        roundings=lambda gate, up: up * (2.0**-126 if up.dtype == float else 2.0**-1022) * 2,
         like_torch=False,
     ),
     *(cast_to(dtype) for dtype in ALL),

@@ -4,6 +4,7 @@
 // the chunks in order, so the result does not depend on which thread took which.
 
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "backends/cpu/attention.h"
@@ -43,9 +44,7 @@ class SplitAttention final : public AttentionStep {
     queries_ = reserve(rows_ * std::max(key_stride_, value_stride_));
     scores_ = reserve(rows_ * kChunkKeys);
     bias_ = reserve(kChunkKeys);
-    if (!keys_in_place_ || !values_in_place_) {
-      staged_ = reserve(kChunkKeys * std::max(key_stride_, value_stride_));
-    }
+    staged_ = reserve(kChunkKeys * std::max(key_stride_, value_stride_));
   }
 
   void run(const Frame& frame) const override {
@@ -104,22 +103,30 @@ class SplitAttention final : public AttentionStep {
       std::copy(softmax.begin(), softmax.end(), partial(frame, task, row) + value_stride_);
     }
 
-    Tile values = matrix(frame, cursor, kValue).at(first_key, 0);
-    if (!values_in_place_) {
-      T* staged = scratch_at(frame, thread, staged_);
-      std::fill_n(staged, keys * value_stride_, T{0});
-      const Tile dense = dense_tile(staged, compute_, value_stride_);
-      move_tile(mover_, dense, values, keys, loop_.value_width.extent);
-      values = dense;
-    }
+    const Tile given = matrix(frame, cursor, kValue).at(first_key, 0);
+    const Tile staged = dense_tile(scratch_at(frame, thread, staged_), compute_, value_stride_);
+    if (!values_in_place_) stage_values(staged, given, keys, nullptr);
     for (int64_t row = 0; row < rows_; row += kFewRows) {
-      add_values(scores + row * kChunkKeys, std::min<int64_t>(kFewRows, rows_ - row), values, keys,
-                 partial(frame, task, row), /*accumulate=*/false);
+      add_values(scores + row * kChunkKeys, std::min<int64_t>(kFewRows, rows_ - row),
+                 values_in_place_ ? given : staged, keys, partial(frame, task, row));
     }
+    // A weight of zero does not hide a NaN or an infinity in a value. That is rare, so it is looked
+    // for in the result, which is then made again from a copy without the hidden values.
     for (int64_t row = 0; any_biased && row < rows_; ++row) {
       T* sums = partial(frame, task, row);
       if (std::all_of(sums, sums + value_stride_, [](T x) { return std::isfinite(x); })) continue;
-      add_visible_values(scores + row * kChunkKeys, values, keys, sums);
+      stage_values(staged, given, keys, scores + row * kChunkKeys);
+      add_values(scores + row * kChunkKeys, 1, staged, keys, sums);
+    }
+  }
+
+  // With `weights`, the values of hidden keys become zeros.
+  void stage_values(Tile to, ConstTile from, int64_t keys, const T* weights) const {
+    std::memset(to.data, 0, keys * to.row_stride_bytes);
+    move_tile(mover_, to, from, keys, loop_.value_width.extent);
+    for (int64_t key = 0; weights != nullptr && key < keys; ++key) {
+      if (weights[key] != 0 || !std::signbit(weights[key])) continue;
+      std::memset(to.at(key, 0).data, 0, to.row_stride_bytes);
     }
   }
 
@@ -166,8 +173,7 @@ class SplitAttention final : public AttentionStep {
     return true;
   }
 
-  void add_values(const T* weights, int64_t rows, ConstTile values, int64_t keys, T* sums,
-                  bool accumulate) const {
+  void add_values(const T* weights, int64_t rows, ConstTile values, int64_t keys, T* sums) const {
     const auto& tiles = products_.streamed[static_cast<int>(*storage_of(values.dtype, compute_))];
     const int64_t panel = products_.lanes * products_.tile_vectors;
     for (int64_t column = 0; column < value_stride_; column += panel) {
@@ -175,20 +181,7 @@ class SplitAttention final : public AttentionStep {
           {reinterpret_cast<const std::byte*>(weights), kChunkKeys * sizeof(T), sizeof(T),
            values.at(0, column).data, values.row_stride_bytes,
            reinterpret_cast<std::byte*>(sums + column),
-           partial_stride_ * static_cast<int64_t>(sizeof(T)), keys, accumulate});
-    }
-  }
-
-  // A weight of zero does not hide a NaN or an infinity in a value, so this passes over hidden
-  // keys.
-  void add_visible_values(const T* weights, ConstTile values, int64_t keys, T* sums) const {
-    const auto is_hidden = [](T weight) { return weight == 0 && std::signbit(weight); };
-    std::fill_n(sums, value_stride_, T{0});
-    const T* const end = weights + keys;
-    for (const T* run = weights; (run = std::find_if_not(run, end, is_hidden)) != end;) {
-      const T* run_end = std::find_if(run, end, is_hidden);
-      add_values(run, 1, values.at(run - weights, 0), run_end - run, sums, /*accumulate=*/true);
-      run = run_end;
+           partial_stride_ * static_cast<int64_t>(sizeof(T)), keys, /*accumulate=*/false});
     }
   }
 
@@ -232,7 +225,7 @@ class SplitAttention final : public AttentionStep {
   int64_t queries_;
   int64_t scores_;
   int64_t bias_;
-  int64_t staged_ = 0;
+  int64_t staged_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ namespace {
 // Rows are finished in groups that are whole tiles, and whole squares for a transposed output.
 constexpr int64_t kGroupRows = 48;
 constexpr int64_t kMaxBlockRows = 22 * kGroupRows;
-constexpr int64_t kMaxBlockColumns = 512;
+constexpr int64_t kMaxBlockColumns = 1024;
 
 class PackedStep final : public GemmStep {
  public:
@@ -28,10 +28,10 @@ class PackedStep final : public GemmStep {
         panel_(kernels_.lanes * kernels_.tile_vectors),
         run_(paired_ ? 2 * kDepthRun : kDepthRun) {
     const int64_t slab_elements = level2_cache_bytes() / 2 / size_of(packed_dtype_);
-    const int64_t widest =
-        std::clamp(slab_elements / (2 * run_) / panel_ * panel_, panel_, kMaxBlockColumns);
-    const int64_t rows = choose_blocks(widest);
     const int64_t depth = round_up(std::max<int64_t>(loop.depth.extent, 1), 2);
+    const int64_t widest = std::clamp(slab_elements / std::min(depth, 2 * run_) / panel_ * panel_,
+                                      panel_, kMaxBlockColumns);
+    const int64_t rows = choose_blocks(widest);
     const int64_t deepest = std::max(run_, slab_elements / width_ / run_ * run_);
     slab_depth_ = std::min(depth, round_up(divide_up(depth, divide_up(depth, deepest)), run_));
     sums_stride_ = width_ + kernels_.lanes;  // off the powers of two, which share cache sets

@@ -69,7 +69,8 @@ class StreamedStep final : public GemmStep {
         panel_(kernels_.lanes * kernels_.tile_vectors),
         width_(even_share(loop.columns.extent, loop.batch.count(), wanted_threads(), 2048, panel_)),
         // Sixteen rows of the right operand at a time are few enough streams to prefetch well.
-        run_(settings.batch_invariant ? kDepthRun : 16) {
+        // Narrow rows are one stream.
+        run_(settings.batch_invariant || loop.columns.extent <= 2 * panel_ ? kDepthRun : 16) {
     const int64_t size = size_of(compute_);
     left_ = scratch_.reserve(loop.rows.extent * kDepthRun * size);
     edge_ = scratch_.reserve(kDepthRun * kernels_.lanes * size);

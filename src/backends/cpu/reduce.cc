@@ -289,8 +289,9 @@ class ReduceStep final : public Step {
     if (!pass.joined || task.length < lanes_) {
       // Wide rows are streams of their own. For narrow ones, fetch the next group of leaves.
       const bool wide = task.width * size_of(task.input.dtype) >= 2048;
-      if (!pass.staged)
-        format.prefetch_bytes = wide ? 512 : kFoldRadix * lanes_ * task.input.row_stride_bytes;
+      const int64_t ahead =
+          std::min(kFoldRadix * lanes_, task.length) * task.input.row_stride_bytes;
+      if (!pass.staged) format.prefetch_bytes = wide ? 512 : ahead;
       return fold_tree(task,
                        {task.input, format, pass.staged, task.length, task.width, bits_for(lanes_)},
                        result);

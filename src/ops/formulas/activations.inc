@@ -7,7 +7,7 @@ struct Silu {
                                      .inplace_keyword = true};
   template <class V>
   static V apply(V x) {
-    return silu(x);
+    return silu(x).value();
   }
 };
 
@@ -16,7 +16,7 @@ struct Swiglu {
       .name = "swiglu", .operands = "gate up", .doc = "silu(gate) * up."};
   template <class V>
   static V apply(V gate, V up) {
-    return silu(gate) * up;
+    return silu(gate).times(up);
   }
 };
 
@@ -25,7 +25,7 @@ struct Gelu {
   static constexpr FormulaInfo kInfo{"gelu"};
   template <class V>
   static V apply(V x) {
-    return select(x < V(0), x * V(0), x) - normal_tail_moment(abs(x));
+    return select(x < V(0), x * V(0), x) + gelu_of_negated(abs(x));
   }
 };
 
@@ -48,7 +48,7 @@ struct GeluTanh {
     const V slope_low = (fma(c3, square, -part) + (c1 - (slope - part))) +
                         fma(c3, square_low, fma(c3_low, square, c1_low));
     const V high = bounded * slope;
-    return over_one_plus_exp(x, high, fma(bounded, slope_low, fma(bounded, slope, -high)));
+    return over_one_plus_exp(x, high, fma(bounded, slope_low, fma(bounded, slope, -high))).value();
   }
 };
 

@@ -64,9 +64,20 @@ struct CompiledReduce {
     }
   }
 
+  // The last `count` elements of a row, and the identity after them.
+  template <class V>
+  static HWY_INLINE State read_end(const FoldFormat& format, const std::byte* row, int64_t column,
+                                   const V& positions, int64_t count) {
+    const StateOf<V> state = read(format, row, column, positions, count);
+    return collapse<V>(by_plane([=](int plane) {
+      return select(first_lanes_of<V>(count), state[plane], F::template identity<V>()[plane]);
+    }));
+  }
+
   // Merges the vectors of one row, lane by lane.
   static HWY_INLINE State fold_row(const FoldFormat& format, const std::byte* row, int64_t length,
                                    Block<T> positions) {
+    if (length <= kWidth) return read_end(format, row, 0, positions.low.low, length);
     using V = Block<T>;
     State states[kMaxFoldLength / kBlock];
     int64_t count = 0;
@@ -75,12 +86,8 @@ struct CompiledReduce {
       states[count++] = collapse<V>(read(format, row, column, positions, Whole{}));
       positions = positions + V(kBlock);
     }
-    if (const int64_t rest = length - column; rest > 0 || count == 0) {
-      const StateOf<V> state = read(format, row, column, positions, rest);
-      states[count++] = collapse<V>(by_plane([=](int plane) {
-        return select(first_lanes_of<V>(rest), state[plane], F::template identity<V>()[plane]);
-      }));
-    }
+    if (column < length)
+      states[count++] = read_end(format, row, column, positions, length - column);
     for (; count >= 4 && count % 4 == 0; count /= 4) {
       for (int64_t i = 0; i < count; i += 4) {
         states[i / 4] =

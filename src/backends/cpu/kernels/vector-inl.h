@@ -194,6 +194,8 @@ HWY_INLINE Vec<T> scale(Vec<T> x, Vec<T> n) {
     return decltype(x.raw){_mm512_scalef_pd(x.raw.raw, n.raw.raw)};
   }
 #else
+  // In two steps, each by a normal number. Anything lower than they reach gives 0 all the same.
+  n = at_least(n, Vec<T>(2 * std::numeric_limits<T>::min_exponent - 2));
   const Vec<T> shifter(kExponentShifter<T>);
   const Vec<T> half = multiply_add(n, Vec<T>(0.5), shifter);
   return x * into_exponent(half) * into_exponent(n - (half - shifter) + shifter);
