@@ -68,7 +68,8 @@ class Tokenizer:
         A token's text depends on its neighbours (a leading space, part of a character), so each
         is decoded together with the ones before it.
         """
-        shown, pending = list(before[-8:]), []
+        shown = list(before[-8:])
+        pending: list[int] = []
 
         def new_text() -> str:
             known = len(self._tokenizer.decode(shown))

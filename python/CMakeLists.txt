@@ -16,5 +16,5 @@ target_link_libraries(_core PRIVATE stridewise_internal)
 
 # The module gets no run path. It then finds the OpenMP runtime through the interpreter's, and so
 # shares the one that PyTorch uses.
-install(TARGETS _core LIBRARY DESTINATION stridewise)
-install(FILES "${generated}/_operators.pyi" DESTINATION stridewise)
+install(TARGETS _core LIBRARY DESTINATION stridewise COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES "${generated}/_operators.pyi" DESTINATION stridewise COMPONENT python EXCLUDE_FROM_ALL)

@@ -57,7 +57,7 @@ def run_case(case: Case, dtype: str, torch: Any, peak_flops: float) -> float | N
 
 
 def keep_heap_pages() -> None:
-    """Stops glibc from unmapping freed results, so that kernels are compared and not page faults."""
+    """Keeps glibc from unmapping freed results, so that page faults are not what is timed."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt:
         trim_threshold, mmap_max = -1, -4

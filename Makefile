@@ -1,0 +1,90 @@
+# `make demo` and `make test` set everything up. TORCH=1 adds PyTorch and transformers, for the
+# tests and benchmarks that compare with them.
+
+PYTHON ?= python3
+TORCH ?=
+WERROR ?= OFF
+
+# conda-forge's PyTorch is small. PyPI's, which serves without micromamba, is a CUDA build.
+ENV ?= $(if $(and $(TORCH),$(shell command -v micromamba)),.conda,.venv)
+BIN := $(abspath $(ENV))/bin
+BUILD := build/$(subst .,,$(notdir $(ENV)))
+export PATH := $(BIN):$(PATH)
+
+SOURCES = $(shell find bench include python src tests tools -name '*.cc' -o -name '*.c' \
+	-o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
+# The consumer is a project of its own, which a test builds.
+TIDIED = $(filter-out tests/cpp/consumer/%,$(filter %.c %.cc,$(SOURCES)))
+
+# $(call install,WITH_TESTS)
+install = $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable . \
+	-C build-dir=$(BUILD) -C cmake.define.STRIDEWISE_TESTS=$(1) \
+	-C cmake.define.STRIDEWISE_WERROR=$(WERROR) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+.PHONY: demo build test test-full bench lint format docs clean
+.NOTPARALLEL:
+
+demo: $(ENV)/.ready
+	@tools/install_system_packages.sh build
+	@echo "Building Stridewise; the first time takes a few minutes."
+	@$(call install,OFF)
+	@$(BIN)/python examples/strided.py
+	@$(BIN)/python examples/generate.py
+
+build: $(ENV)/.ready $(ENV)/.ready-tests $(if $(TORCH),$(ENV)/.ready-torch)
+	@tools/install_system_packages.sh build test
+	$(call install,ON)
+
+test: build
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
+	diff -u docs/operators.md $(BUILD)/generated/operators.md  # if they differ: make docs
+	$(BIN)/python -m pytest -q
+
+test-full: build
+	$(BIN)/python -m pytest -q tests/python/test_table.py --full
+
+bench: build
+	$(BIN)/stridewise bench
+	if [ -x $(BUILD)/bench/bench_calls ]; then $(BUILD)/bench/bench_calls; fi
+	$(if $(TORCH),$(BIN)/python bench/model.py)
+
+lint: build
+	@tools/install_system_packages.sh lint
+	@$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	cp $(BUILD)/generated/_operators.pyi python/stridewise/
+	$(BIN)/mypy; status=$$?; rm python/stridewise/_operators.pyi; exit $$status
+	@printf '%s\n' $(TIDIED) | xargs -P $$(getconf _NPROCESSORS_ONLN) -n 1 clang-tidy --quiet -p $(BUILD)
+
+format: $(ENV)/.ready-tests
+	@$(BIN)/clang-format -i $(SOURCES)
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+
+docs: build
+	cp $(BUILD)/generated/operators.md docs/
+
+clean:
+	rm -rf build .venv .conda
+
+$(BIN)/python:
+ifeq ($(ENV),.conda)
+	micromamba create --quiet --yes --prefix $(abspath $(ENV)) -c conda-forge python=3.12 pip pytorch-cpu
+else
+	@PYTHON=$(PYTHON) tools/install_system_packages.sh python
+	$(PYTHON) -m venv $(ENV)
+endif
+
+$(ENV)/.ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --group demo
+	@touch $@
+
+$(ENV)/.ready-tests: $(ENV)/.ready
+	$(BIN)/python -m pip install --quiet --group test
+	@touch $@
+
+$(ENV)/.ready-torch: $(ENV)/.ready
+	$(BIN)/python -m pip install --quiet --group peers
+	@touch $@

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Installs the Debian or Ubuntu packages that are missing for each purpose named: python, build, test
+# or lint. Where it cannot, it says what to install and lets the build try without.
+set -euo pipefail
+
+missing=()
+need_command() { command -v "$1" >/dev/null || missing+=("$2"); }
+need_header() {
+  "${CXX:-c++}" -x c++ -E -include "$1" /dev/null >/dev/null 2>&1 || missing+=("$2")
+}
+
+for purpose in "$@"; do
+  case "$purpose" in
+    python)
+      "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+      "${PYTHON:-python3}" -c 'import os, sysconfig
+os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || missing+=(python3-dev)
+      ;;
+    build)
+      need_command "${CXX:-c++}" g++
+      need_header hwy/base.h libhwy-dev
+      ;;
+    test)
+      need_header gtest/gtest-message.h libgtest-dev
+      need_header benchmark/benchmark.h libbenchmark-dev
+      need_command pkg-config pkg-config
+      ;;
+    lint)
+      need_command clang-tidy clang-tidy
+      # clang-tidy needs clang's own OpenMP header.
+      compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || missing+=(libomp-dev)
+      ;;
+    *)
+      echo "$0: expected python, build, test or lint, got '$purpose'" >&2
+      exit 2
+      ;;
+  esac
+done
+[ ${#missing[@]} -gt 0 ] || exit 0
+
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+[ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
+echo "Installing ${missing[*]}" >&2
+if ! { command -v apt-get >/dev/null && "${as_root[@]}" apt-get update -qq &&
+  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null; }; then
+  echo "Could not install them. If the build fails, install your system's equivalents." >&2
+fi
