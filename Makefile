@@ -9,6 +9,7 @@ WERROR ?= OFF
 ENV ?= $(if $(and $(TORCH),$(shell command -v micromamba)),.conda,.venv)
 BIN := $(abspath $(ENV))/bin
 BUILD := build/$(subst .,,$(notdir $(ENV)))
+export PIP_ROOT_USER_ACTION := ignore
 export PATH := $(BIN):$(PATH)
 
 SOURCES = $(shell find bench include python src tests tools -name '*.cc' -o -name '*.c' \

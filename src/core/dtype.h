@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <ostream>
 #include <string_view>
@@ -31,29 +32,29 @@ constexpr DType compute_type(DType dtype) {
   return dtype == DType::I64 || dtype == DType::U32 ? DType::I64 : DType::I32;
 }
 
-// The dtype of one of the five compute types.
-template <class T>
-inline constexpr DType kDTypeOf = std::is_same_v<T, float>     ? DType::F32
-                                  : std::is_same_v<T, double>  ? DType::F64
-                                  : std::is_same_v<T, int32_t> ? DType::I32
-                                  : std::is_same_v<T, int64_t> ? DType::I64
-                                                               : DType::U64;
+// The narrowest type that gives the right bits for arithmetic that wraps.
+constexpr DType wrapping_type(DType dtype) {
+  if (is_float(dtype)) return compute_type(dtype);
+  const int64_t size = size_of(dtype);
+  return size == 1 ? DType::U8 : size == 2 ? DType::U16 : size == 4 ? DType::I32 : DType::I64;
+}
 
-// Calls `body` with a zero of the C++ type of a compute type.
+// The dtype of a C++ number type.
+template <class T>
+inline constexpr DType kDTypeOf =
+    std::is_floating_point_v<T>
+        ? (sizeof(T) == 4 ? DType::F32 : DType::F64)
+        : static_cast<DType>(static_cast<int>(std::is_signed_v<T> ? DType::I8 : DType::U8) +
+                             std::countr_zero(sizeof(T)));
+
+// Calls `body` with a zero of the C++ type of `compute`, which is no bool, half or uint32.
 template <class Body>
-decltype(auto) with_compute_type(DType compute, const Body& body) {
-  switch (compute) {
-    case DType::F32:
-      return body(float{});
-    case DType::F64:
-      return body(double{});
-    case DType::I32:
-      return body(int32_t{});
-    case DType::I64:
-      return body(int64_t{});
-    default:
-      return body(uint64_t{});
-  }
+void with_compute_type(DType compute, const Body& body) {
+  const auto among = [&](auto... zeros) {
+    ((compute == kDTypeOf<decltype(zeros)> ? body(zeros) : void()), ...);
+  };
+  among(float{}, double{}, int32_t{}, int64_t{}, uint64_t{}, int8_t{}, uint8_t{}, int16_t{},
+        uint16_t{});
 }
 
 // Whether every value of `from` is also a value of `to`.

@@ -11,7 +11,21 @@
 namespace stridewise {
 
 // The compute types that a formula is compiled for.
-enum class Domain { Floats, Integers, All };
+enum class Domain {
+  Floats,
+  Integers,  // in 32 or 64 bits
+  All,       // both of those
+  Wrapping,  // all dtypes, for arithmetic in which only an integer's width matters
+  Ordering,  // all dtypes, for a formula that only picks among values: narrow ones stay narrow
+};
+
+// The type in which a formula of this domain computes values of `dtype`.
+constexpr DType compute_type(Domain domain, DType dtype) {
+  if (domain == Domain::Wrapping) return wrapping_type(dtype);
+  if (domain != Domain::Ordering || is_float(dtype) || size_of(dtype) > 2)
+    return compute_type(dtype);
+  return dtype == DType::Bool ? DType::U8 : dtype;
+}
 
 struct FormulaInfo {
   const char* name;
@@ -48,9 +62,9 @@ template <class V, int kCount>
 using Values = std::array<V, kCount>;
 
 template <class F, class T>
-inline constexpr bool kCompiledFor = F::kInfo.domain == Domain::All ||
-                                     (F::kInfo.domain ==
-                                      Domain::Floats) == std::is_floating_point_v<T>;
+inline constexpr bool kCompiledFor =
+    compute_type(F::kInfo.domain, kDTypeOf<T>) == kDTypeOf<T>&& F::kInfo.domain !=
+    (std::is_floating_point_v<T> ? Domain::Integers : Domain::Floats);
 
 // The numbers of inputs and outputs of a map formula, from the type of its `apply<V>`.
 template <class Function>

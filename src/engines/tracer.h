@@ -193,10 +193,11 @@ struct ReduceTracing {
 
 template <template <class> class Tracing, class F>
 std::vector<Expression> trace_as(DType compute) {
-  return with_compute_type(compute, []<class T>(T /*zero*/) -> std::vector<Expression> {
-    if constexpr (kCompiledFor<F, T>) return Tracing<F>::template trace<T>();
-    return {};
+  std::vector<Expression> expressions;
+  with_compute_type(compute, [&]<class T>(T /*zero*/) {
+    if constexpr (kCompiledFor<F, T>) expressions = Tracing<F>::template trace<T>();
   });
+  return expressions;
 }
 
 template <class F>

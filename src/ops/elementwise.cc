@@ -41,7 +41,7 @@ DType common_dtype(const Lowering& lowering, Names names) {
 
 // Broadcasts the operands and declares the output, in the memory order of the first full operand.
 MapProblem map_problem(Lowering& lowering, const Formula& formula, Names names, DType dtype) {
-  MapProblem problem{&formula, compute_type(dtype), {}, {}};
+  MapProblem problem{&formula, compute_type(formula.info.domain, dtype), {}, {}};
   problem.inputs.reserve(names.size() + 1);
   Dims shape;
   for (const std::string& name : names) {
@@ -88,6 +88,9 @@ void lower_scaled_sum(Lowering& lowering, const Formula& formula) {
   if (!is_float(dtype)) {
     lowering.check_each_run([slot = lowering.slot("alpha"), dtype](const Bindings& bindings) {
       const Number& alpha = bindings.numbers[slot];
+      if (dtype == DType::Bool && alpha.real != 0 && alpha.real != 1) {
+        fail(ErrorKind::Value, "alpha: expected 0 or 1 for bool operands, got ", alpha.real);
+      }
       if (alpha.kind != Number::Kind::Real) return;
       fail(ErrorKind::Type, "alpha: expected an integer for ", dtype, " operands, got the real ",
            "number ", alpha.real);

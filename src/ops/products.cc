@@ -38,10 +38,7 @@ GemmProblem product(Lowering& lowering, View left, View right, const char* right
   if (!right_is_vector) shape.push_back(right.shape[-1]);
 
   GemmProblem problem;
-  // Wrapping products do not depend on the sign.
-  problem.compute = is_float(dtype)       ? compute_type(dtype)
-                    : size_of(dtype) == 8 ? DType::I64
-                                          : DType::I32;
+  problem.compute = wrapping_type(size_of(dtype) < 4 ? compute_type(dtype) : dtype);
   problem.output = lowering.output(dtype, shape);
   if (left_is_vector) problem.output.insert_axis(batch.size());
   if (right_is_vector) problem.output.insert_axis(batch.size() + 1);

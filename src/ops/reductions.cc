@@ -61,8 +61,9 @@ void lower_amax(Lowering& lowering) {
   const View input = lowering.tensor("input");
   const View output = reduced_output(lowering, input.shape, input.dtype);
   require_elements(input, output);
-  lowering.emit(output,
-                ReduceProblem{&kReduce<tracer::Amax>, compute_type(input.dtype), output, input});
+  const Formula& formula = kReduce<tracer::Amax>;
+  lowering.emit(output, ReduceProblem{&formula, compute_type(formula.info.domain, input.dtype),
+                                      output, input});
 }
 
 void lower_argmax(Lowering& lowering) {

@@ -5,6 +5,7 @@
 // Tasks share nothing, so threads never wait for each other.
 
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 
 #include "backends/cpu/gemm.h"
@@ -34,6 +35,11 @@ class PackedStep final : public GemmStep {
     const int64_t rows = choose_blocks(widest);
     const int64_t deepest = std::max(run_, slab_elements / width_ / run_ * run_);
     slab_depth_ = std::min(depth, round_up(divide_up(depth, divide_up(depth, deepest)), run_));
+    // A right operand that fits the first-level cache as it lies gains nothing from packing.
+    const int64_t right_bytes = depth * std::abs(loop.depth.strides_bytes[GemmLoop::kRight]);
+    right_in_place_ = right_dtype_ == compute_ && depth <= run_ && right_bytes <= (16 << 10) &&
+                      loop.columns.strides_bytes[GemmLoop::kRight] == size_of(compute_) &&
+                      loop.columns.extent % kernels_.lanes == 0;
     sums_stride_ = width_ + kernels_.lanes;  // off the powers of two, which share cache sets
 
     const int64_t size = size_of(compute_);
@@ -121,14 +127,15 @@ class PackedStep final : public GemmStep {
   void multiply_panels(const Block& block, TileJob job, int64_t rows, int64_t k, int64_t depth,
                        Tile sums) const {
     const auto& tiles = (paired_ ? kernels_.paired : kernels_.packed)[rows - 1];
-    const int vector_shift = std::countr_zero(static_cast<uint64_t>(mover_.vector_bytes));
+    const int lane_bits = std::countr_zero(static_cast<uint64_t>(kernels_.lanes));
     for (int64_t column = 0; column < block.columns; column += panel_) {
-      const Tile panel = panel_at(block, column, depth);
+      const ConstTile panel =
+          right_in_place_ ? block.right.at(0, column) : ConstTile(panel_at(block, column, depth));
       job.right = panel.at(steps(k), 0).data;
       job.right_stride_bytes = panel.row_stride_bytes;
       job.sums = sums.at(0, column).data;
       job.last_lanes = column + panel_ < block.columns ? 0 : block.columns & (kernels_.lanes - 1);
-      tiles[(panel.row_stride_bytes >> vector_shift) - 1](job);
+      tiles[(std::min(panel_, block.columns - column) - 1) >> lane_bits](job);
       job.next = nullptr;
     }
   }
@@ -177,7 +184,7 @@ class PackedStep final : public GemmStep {
     const Tile all_sums = direct ? block.output : scratch_tile(block, sums_, sums_stride_);
     for (int64_t first = 0; first == 0 || first < total; first += slab_depth_) {
       const int64_t depth = std::min(slab_depth_, total - first);
-      pack_right(block, first, depth);
+      if (!right_in_place_) pack_right(block, first, depth);
       for (int64_t row = 0; row < block.rows; row += kGroupRows) {
         const int64_t rows = std::min(kGroupRows, block.rows - row);
         const Tile sums = all_sums.at(direct || slab_depth_ < total ? row : 0, 0);
@@ -188,6 +195,7 @@ class PackedStep final : public GemmStep {
   }
 
   bool paired_;
+  bool right_in_place_;
   DType packed_dtype_;
   int64_t panel_;
   int64_t run_;

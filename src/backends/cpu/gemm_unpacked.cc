@@ -1,7 +1,7 @@
 // Matrix products of few rows. They are bound by memory, so the right operand is read once, in
 // place.
 
-#include <cstring>
+#include <bit>
 
 #include "backends/cpu/gemm.h"
 
@@ -36,13 +36,17 @@ class DotStep final : public GemmStep {
 
   void multiply(const Block& block) const override {
     const auto& dots = kernels_.dot[static_cast<int>(*storage_of(right_dtype_, compute_))];
-    const Tile left = scratch_tile(block, left_, left_stride_);
+    const Tile staged = scratch_tile(block, left_, left_stride_);
+    // An aligned copy pays only if it is read often.
+    const bool in_place =
+        left_dtype_ == compute_ && block.left.has_dense_rows() && block.columns <= 32;
     const Tile sums = scratch_tile(block, sums_, width_);
     // With several groups of rows, the right operand is reused while it is in the cache.
     const int64_t step = block.rows <= kFewRows ? block.columns : depth_ > 1024 ? 4 : 16;
     for (int64_t k = 0; k < loop_.depth.extent; k += depth_) {
       const int64_t depth = std::min(depth_, loop_.depth.extent - k);
-      move_tile(mover_, left, block.left.at(0, k), block.rows, depth);
+      if (!in_place) move_tile(mover_, staged, block.left.at(0, k), block.rows, depth);
+      const ConstTile left = in_place ? block.left.at(0, k) : ConstTile(staged);
       for (int64_t column = 0; column < block.columns; column += step) {
         for (int64_t row = 0; row < block.rows; row += kFewRows) {
           dots[std::min<int64_t>(kFewRows, block.rows - row) - 1](
@@ -73,7 +77,6 @@ class StreamedStep final : public GemmStep {
         run_(settings.batch_invariant || loop.columns.extent <= 2 * panel_ ? kDepthRun : 16) {
     const int64_t size = size_of(compute_);
     left_ = scratch_.reserve(loop.rows.extent * kDepthRun * size);
-    edge_ = scratch_.reserve(kDepthRun * kernels_.lanes * size);
     sums_ = scratch_.reserve(loop.rows.extent * width_ * size);
     partial_ = scratch_.reserve(loop.rows.extent * width_ * size);
     divide(loop.rows.extent, width_, loop.rows.extent, Schedule::Even);
@@ -83,12 +86,16 @@ class StreamedStep final : public GemmStep {
   std::string strategy() const override { return "streaming the right operand in place"; }
 
   void multiply(const Block& block) const override {
-    const Tile left = scratch_tile(block, left_, kDepthRun);
+    const Tile staged = scratch_tile(block, left_, kDepthRun);
     const Tile sums = scratch_tile(block, sums_, width_);
     const Tile partial = scratch_tile(block, partial_, width_);
     for (int64_t k = 0; k < loop_.depth.extent; k += kDepthRun) {
       const int64_t depth = std::min(kDepthRun, loop_.depth.extent - k);
-      move_tile(mover_, left, block.left.at(0, k), block.rows, depth);
+      ConstTile left = block.left.at(0, k);
+      if (left.dtype != compute_) {
+        move_tile(mover_, staged, left, block.rows, depth);
+        left = staged;
+      }
       for (int64_t i = 0; i < depth; i += run_) {
         multiply_run(block, left.at(0, i), block.right.at(k + i, 0), k == 0 ? sums : partial,
                      std::min(run_, depth - i), i > 0);
@@ -100,28 +107,22 @@ class StreamedStep final : public GemmStep {
     finish(block, sums, 0, block.rows);
   }
 
-  void multiply_run(const Block& block, Tile left, ConstTile right, Tile sums, int64_t depth,
-                    bool accumulate) const {
-    const int64_t lanes = kernels_.lanes;
+  void multiply_run(const Block& block, const ConstTile& left, const ConstTile& right,
+                    const Tile& sums, int64_t depth, bool accumulate) const {
+    const int storage = static_cast<int>(*storage_of(right.dtype, compute_));
+    const int lane_bits = std::countr_zero(static_cast<uint64_t>(kernels_.lanes));
     for (int64_t column = 0; column < block.columns;) {
-      int64_t vectors = std::min(panel_, block.columns - column) / lanes;
-      ConstTile panel = right.at(0, column);
-      if (vectors == 0) {
-        // The last columns, widened to a vector so that nothing beyond them is read.
-        const Tile edge = dense_tile(block.scratch + edge_, right.dtype, lanes);
-        std::memset(edge.data, 0, depth * edge.row_stride_bytes);
-        move_tile(mover_, edge, panel, depth, block.columns - column);
-        panel = edge;
-        vectors = 1;
-      }
-      const auto& tiles = kernels_.streamed[static_cast<int>(*storage_of(right.dtype, compute_))];
+      const int64_t rest = std::min(panel_, block.columns - column);
+      const int64_t vectors = rest >> lane_bits;
       for (int64_t row = 0; row < block.rows; row += kFewRows) {
-        tiles[std::min<int64_t>(kFewRows, block.rows - row) - 1][vectors - 1](
-            {left.at(row, 0).data, left.row_stride_bytes, left.column_stride_bytes, panel.data,
-             panel.row_stride_bytes, sums.at(row, column).data, sums.row_stride_bytes, depth,
-             accumulate});
+        const int64_t rows = std::min<int64_t>(kFewRows, block.rows - row);
+        (vectors > 0 ? kernels_.streamed[storage][rows - 1][vectors - 1]
+                     : kernels_.ragged[storage][rows - 1])(
+            {left.at(row, 0).data, left.row_stride_bytes, left.column_stride_bytes,
+             right.at(0, column).data, right.row_stride_bytes, sums.at(row, column).data,
+             sums.row_stride_bytes, depth, accumulate, rest});
       }
-      column += vectors * lanes;
+      column += vectors > 0 ? vectors << lane_bits : rest;
     }
   }
 
@@ -129,7 +130,6 @@ class StreamedStep final : public GemmStep {
   int64_t width_;
   int64_t run_;
   int64_t left_;
-  int64_t edge_;
   int64_t sums_;
   int64_t partial_;
 };

@@ -14,10 +14,10 @@ bool joins_rows(const ElementLoop& loop) {
          loop.rows.strides_bytes[0] == loop.columns.extent * loop.columns.strides_bytes[0];
 }
 
-int64_t tile_elements(const ElementLoop& loop, const Streams& streams) {
+int64_t tile_elements(const ElementLoop& loop, const Streams& streams, DType compute) {
   // Transposing tiles are large, for long runs on both sides; other staged ones stay in L1.
   if (loop.transposes) return 16384;
-  return streams.staged_bytes() > 0 ? 2048 : 8192;
+  return streams.staged_bytes() > 0 ? 2048 : 32768 / size_of(compute);
 }
 
 class MapStep final : public Step {
@@ -29,7 +29,8 @@ class MapStep final : public Step {
         kernel_(map_kernel(set_, formula_, compute_)),
         joined_(joins_rows(loop)),
         streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_, joined_),
-        sweep_(loop, tile_elements(loop, streams_), 0.7, settings),
+        sweep_(loop, tile_elements(loop, streams_, compute_),
+               0.175 * static_cast<double>(size_of(compute_)), settings),
         divisor_name_(problem.divisor_name) {
     streams_.reserve(sweep_.tile_rows(), sweep_.tile_columns(), scratch_);
     for (int s = 0; s < loop.outer.streams; ++s) {

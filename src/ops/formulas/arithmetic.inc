@@ -1,7 +1,7 @@
 // Arithmetic.
 
 struct Add {
-  static constexpr FormulaInfo kInfo{"add", Domain::All};
+  static constexpr FormulaInfo kInfo{"add", Domain::Wrapping};
   template <class V>
   static V apply(V a, V b, V alpha) {
     return fma(alpha, b, a);
@@ -9,7 +9,7 @@ struct Add {
 };
 
 struct Sub {
-  static constexpr FormulaInfo kInfo{"sub", Domain::All};
+  static constexpr FormulaInfo kInfo{"sub", Domain::Wrapping};
   template <class V>
   static V apply(V a, V b, V alpha) {
     return fma(-alpha, b, a);
@@ -17,7 +17,7 @@ struct Sub {
 };
 
 struct Mul {
-  static constexpr FormulaInfo kInfo{"mul", Domain::All, "input other", "input * other."};
+  static constexpr FormulaInfo kInfo{"mul", Domain::Wrapping, "input other", "input * other."};
   template <class V>
   static V apply(V a, V b) {
     return a * b;

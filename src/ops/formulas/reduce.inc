@@ -32,7 +32,7 @@ struct Sum {
 };
 
 struct Amax {
-  static constexpr FormulaInfo kInfo{"amax", Domain::All};
+  static constexpr FormulaInfo kInfo{"amax", Domain::Ordering};
   static constexpr int kPlanes = 1;
   template <class V>
   static Values<V, 1> identity() {

@@ -183,23 +183,20 @@ HWY_INLINE V load_operand(const Operand& operand, int64_t column, auto count) {
   using S = Storage;
   if constexpr (kSingle<V>) {
     return load_among<V, S::Native, kExtra..., S::BF16, S::F16>(operand, column, count);
-  } else if constexpr (std::is_same_v<typename V::Lane, int32_t>) {
-    return load_among<V, S::Native, kExtra..., S::U8, S::Bool, S::I8, S::I16, S::U16>(
-        operand, column, count);
+  } else if constexpr (std::is_same_v<typename V::Lane, uint8_t>) {
+    return load_among<V, S::Native, kExtra..., S::Bool>(operand, column, count);
   } else {
     return load_among<V, S::Native, kExtra...>(operand, column, count);
   }
 }
 
 template <class V>
-HWY_INLINE void store_operand(const V& x, Operand operand, int64_t column, auto count) {
+HWY_INLINE void store_operand(const V& x, const Operand& operand, int64_t column, auto count) {
   using S = Storage;
   if constexpr (kSingle<V>) {
     store_among<S::Native, S::BF16, S::F16>(x, operand, column, count);
-  } else if constexpr (std::is_same_v<typename V::Lane, int32_t>) {
-    // Signs make no difference to a store.
-    if (operand.storage == S::I8) operand.storage = S::U8;
-    store_among<S::Native, S::U8, S::Bool, S::U16>(x, operand, column, count);
+  } else if constexpr (std::is_same_v<typename V::Lane, uint8_t>) {
+    store_among<S::Native, S::Bool>(x, operand, column, count);
   } else {
     store_among<S::Native>(x, operand, column, count);
   }

@@ -15,7 +15,7 @@ namespace {
 // Six rows of sums, the right operand's vectors and a broadcast must fit the registers.
 constexpr int kTileVectors = kAvx512 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
-enum class Mode { Packed, Paired, Streamed };
+enum class Mode { Packed, Paired, Streamed, Ragged };
 
 template <Mode kMode, class T>
 HWY_INLINE Vec<T> add_product(Vec<T> left, Vec<T> right, Vec<T> sum) {
@@ -39,10 +39,11 @@ template <class T, Mode kMode, Storage kRight, int kRows, int kVectors>
 void multiply_tile(const TileJob& job) {
   constexpr int64_t kVectorBytes = kLanes<T> * kStoredBytes<T, kRight>;
   constexpr int64_t kPieceDepth = 16;
+  constexpr bool kInPlace = kMode == Mode::Streamed || kMode == Mode::Ragged;
   Vec<T> sums[kRows][kVectors];
   HWY_UNROLL(24)
   for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec<T>(0);
-  for (int i = 0; kMode != Mode::Streamed && i < kRows; ++i) {
+  for (int i = 0; !kInPlace && i < kRows; ++i) {
     prefetch_range<kVectors * sizeof(Vec<T>), 2>(job.sums, i * job.sums_stride_bytes);
   }
   const std::byte* left = job.left;
@@ -50,21 +51,24 @@ void multiply_tile(const TileJob& job) {
   const std::byte* next = job.next;
   for (int64_t remaining = job.depth; remaining > 0;) {
     int64_t steps = remaining;
-    if (kMode != Mode::Streamed && next != nullptr) {
+    if (!kInPlace && next != nullptr) {
       for (int i = 0; i < kTileRows; ++i) prefetch<2>(next, i * job.next_row_stride_bytes);
       next += job.next_piece_bytes;
       steps = HWY_MIN(remaining, kPieceDepth);
     }
     remaining -= steps;
     for (; steps > 0; --steps) {
-      if constexpr (kMode == Mode::Streamed) {
+      if constexpr (kInPlace) {
         prefetch_range<kVectors * kVectorBytes, 2>(right, kPieceDepth * job.right_stride_bytes);
       } else if constexpr (kRows == kTileRows) {
         prefetch_range<kVectors * kVectorBytes>(right, 4 * kVectors * kVectorBytes);
       }
       Vec<T> vectors[kVectors];
       HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) vectors[v] = load<T, kRight>(right + v * kVectorBytes);
+      for (int v = 0; v < kVectors; ++v) {
+        vectors[v] = kMode == Mode::Ragged ? load<T, kRight>(right, job.last_lanes)
+                                           : load<T, kRight>(right + v * kVectorBytes);
+      }
       HWY_UNROLL(6)
       for (int i = 0; i < kRows; ++i) {
         const Vec<T> factor(load_one<T>(left + i * job.left_row_stride_bytes));
@@ -80,7 +84,7 @@ void multiply_tile(const TileJob& job) {
   std::byte* row = job.sums;
   const int64_t stride = job.sums_stride_bytes;
   const bool accumulate = job.accumulate;
-  const int64_t last_lanes = kMode == Mode::Streamed ? 0 : job.last_lanes;
+  const int64_t last_lanes = kInPlace ? 0 : job.last_lanes;
   HWY_UNROLL(6)
   for (int i = 0; i < kRows; ++i, row += stride) {
     HWY_UNROLL(4)
@@ -219,6 +223,9 @@ constexpr TileKernels<kRows> tile_table() {
 template <class T, Storage kRight>
 constexpr void add_unpacked_kernels(GemmKernels& kernels) {
   kernels.streamed[static_cast<int>(kRight)] = tile_table<T, Mode::Streamed, kRight, kFewRows>();
+  kernels.ragged[static_cast<int>(kRight)] = {
+      &multiply_tile<T, Mode::Ragged, kRight, 1, 1>, &multiply_tile<T, Mode::Ragged, kRight, 2, 1>,
+      &multiply_tile<T, Mode::Ragged, kRight, 3, 1>, &multiply_tile<T, Mode::Ragged, kRight, 4, 1>};
   kernels.dot[static_cast<int>(kRight)] = {
       &multiply_dots<T, kRight, 1>, &multiply_dots<T, kRight, 2>, &multiply_dots<T, kRight, 3>,
       &multiply_dots<T, kRight, 4>};

@@ -22,8 +22,9 @@ enum class Storage : uint8_t {
   BF16,
   // One native value stands for the whole row.
   Splat,
-  // For i32.
+  // For u8, and conversions.
   Bool,
+  // For conversions alone.
   I8,
   U8,
   I16,
@@ -32,12 +33,12 @@ enum class Storage : uint8_t {
 
 // Other dtypes pass through a tile of the compute type.
 constexpr std::optional<Storage> storage_of(DType dtype, DType compute) {
-  using enum Storage;
-  constexpr Storage kStorages[kDTypeCount] = {Bool,   I8,     I16, Native, Native, U8,    U16,
-                                              Native, Native, F16, BF16,   Native, Native};
-  if (dtype == compute) return Native;
-  if (compute_type(dtype) != compute || size_of(dtype) > 2) return std::nullopt;
-  return kStorages[static_cast<int>(dtype)];
+  const bool same_bits =
+      is_integer(dtype) && is_integer(compute) && size_of(dtype) == size_of(compute);
+  if (dtype == compute || same_bits) return Storage::Native;
+  if (dtype == DType::Bool && compute == DType::U8) return Storage::Bool;
+  if (compute != DType::F32 || !is_half(dtype)) return std::nullopt;
+  return dtype == DType::F16 ? Storage::F16 : Storage::BF16;
 }
 
 // How far ahead of its accesses a kernel prefetches rows of `row_bytes`. Hardware prefetchers stop
@@ -213,6 +214,8 @@ struct GemmKernels {
   TileKernels<kTileRows> paired;
   // These prefetch the right operand, which is the caller's memory.
   std::array<TileKernels<kFewRows>, 3> streamed;
+  // Reads only `last_lanes` of one vector, and writes a whole one.
+  std::array<std::array<void (*)(const TileJob&), kFewRows>, 3> ragged;
   std::array<std::array<void (*)(const DotJob&), kFewRows>, 3> dot;
   // sums = alpha * sums + beta * addend. The addend is native, or null.
   void (*blend)(std::byte* sums, int64_t stride_bytes, const std::byte* addend,

@@ -160,10 +160,18 @@ HWY_NOINLINE HWY_FLATTEN void convert_plain(Target to, Source from, int64_t rows
   }
 }
 
+// For dtypes that compute in f32 or i32.
+constexpr Storage storage_in_32_bits(DType dtype) {
+  if (is_float(dtype)) return storage_of(dtype, DType::F32).value_or(Storage::Native);
+  if (size_of(dtype) == 4) return Storage::Native;
+  if (size_of(dtype) == 2) return dtype == DType::I16 ? Storage::I16 : Storage::U16;
+  return dtype == DType::Bool ? Storage::Bool : dtype == DType::I8 ? Storage::I8 : Storage::U8;
+}
+
 template <DType kTo, DType kFrom>
 constexpr MoveKernel kConvertStorage =
-    &move_rows<std::conditional_t<is_float(kTo), float, int32_t>,
-               *storage_of(kTo, compute_type(kTo)), *storage_of(kFrom, compute_type(kTo))>;
+    &move_rows<std::conditional_t<is_float(kTo), float, int32_t>, storage_in_32_bits(kTo),
+               storage_in_32_bits(kFrom)>;
 
 struct Leg {
   MoveKernel kernel;

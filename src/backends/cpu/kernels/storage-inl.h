@@ -174,6 +174,8 @@ HWY_INLINE Vec<T> load(const std::byte* from, Count count = {}) {
     return load_lanes(Tag<T>{}, from, count);
   } else if constexpr (std::is_same_v<T, float>) {
     return widen(load_lanes(HalfTag{}, from, count), StorageTag<kStorage>{});
+  } else if constexpr (sizeof(T) == 1) {
+    return at_most(load<T>(from, count), Vec<T>(1));
   } else {
     const hn::Rebind<NarrowInteger<kStorage>, Tag<T>> narrow;
     const Vec<T> x = hn::PromoteTo(Tag<T>{}, load_lanes(narrow, from, count));
@@ -188,6 +190,8 @@ HWY_INLINE void store(Vec<T> x, std::byte* to, Count count = {}) {
     store_lanes(x.raw, Tag<T>{}, to, count);
   } else if constexpr (std::is_same_v<T, float>) {
     store_lanes(narrow(x, StorageTag<kStorage>{}), HalfTag{}, to, count);
+  } else if constexpr (sizeof(T) == 1) {
+    store(at_most(x, Vec<T>(1)), to, count);
   } else {
     const hn::Rebind<std::make_unsigned_t<NarrowInteger<kStorage>>, Tag<T>> narrow;
     Bits bits = hn::BitCast(Tag<uint32_t>{}, x.raw);

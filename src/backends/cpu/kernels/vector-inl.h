@@ -68,7 +68,17 @@ HWY_INLINE Vec<T> operator-(Vec<T> a, Vec<T> b) {
 }
 template <class T>
 HWY_INLINE Vec<T> operator*(Vec<T> a, Vec<T> b) {
-  return hn::Mul(a.raw, b.raw);
+  if constexpr (sizeof(T) == 1) {
+    // No instruction multiplies bytes, so the low and the high ones of 16-bit lanes take turns.
+    const Tag<uint16_t> pairs;
+    const auto x = hn::BitCast(pairs, a.raw);
+    const auto y = hn::BitCast(pairs, b.raw);
+    const auto high = hn::Set(pairs, 0xFF00);
+    return hn::BitCast(Tag<T>{}, hn::Or(hn::AndNot(high, hn::Mul(x, y)),
+                                        hn::Mul(hn::ShiftRight<8>(x), hn::And(y, high))));
+  } else {
+    return hn::Mul(a.raw, b.raw);
+  }
 }
 template <class T>
 HWY_INLINE Vec<T> operator-(Vec<T> a) {
