@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "api/signature.h"
+#include "core/error.h"
 
 namespace stridewise {
 namespace {
@@ -57,7 +58,7 @@ void write_cpp(std::ostream& stream) {
     for (const Parameter& parameter : op.parameters) {
       const std::string& name = parameter.name;
       const bool is_option = !parameter.required && parameter.role != Role::Output;
-      arguments += "        {\"" + name + "\", " + (is_option ? "options." : "") + name + "},\n";
+      arguments += text("        {\"", name, "\", ", is_option ? "options." : "", name, "},\n");
       if (is_option) {
         stream << "  std::optional<" << cpp_type(parameter.role) << "> " << name << " = {};\n";
       } else {
@@ -102,7 +103,7 @@ void write_reference(std::ostream& stream) {
     for (const Parameter& parameter : op.parameters) {
       if (parameter.in_place) in_place += (in_place.empty() ? "`" : " or `") + parameter.name + "`";
     }
-    stream << wrapped(in_place.empty() ? doc : doc + " `out` may be " + in_place + ".", "");
+    stream << wrapped(in_place.empty() ? doc : text(doc, " `out` may be ", in_place, "."), "");
   }
 }
 

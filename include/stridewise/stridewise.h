@@ -56,6 +56,7 @@ typedef struct {
   size_t count; /* of the integers */
 } sw_argument;
 
+/* NOLINTBEGIN(modernize-use-nullptr): this is C */
 #define SW_DEFINE_ARGUMENT(function, argument_kind, type, member)    \
   static inline sw_argument function(const char* name, type value) { \
     sw_argument argument = {name, argument_kind, {NULL}, 0};         \
@@ -75,6 +76,7 @@ static inline sw_argument sw_integers(const char* name, const int64_t* values, s
   argument.value.integers = values;
   return argument;
 }
+/* NOLINTEND(modernize-use-nullptr) */
 
 /* --- Running an operator */
 

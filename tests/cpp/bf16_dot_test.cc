@@ -61,6 +61,7 @@ void access_register(Access access, uint8_t* area, int number, Register& value) 
 
 void emulate_dot(int /*signal*/, siginfo_t* /*info*/, void* context) {
   mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the frame holds the address as a number
   const auto* code = reinterpret_cast<const uint8_t*>(machine.gregs[REG_RIP]);
   // EVEX.512.F3.0F38.W0 52 /r, on three registers and without a mask.
   if (code[0] != 0x62 || (code[1] & 0x0F) != 0x02 || (code[2] & 0x87) != 0x06 ||

@@ -1,7 +1,7 @@
 """The operator table. test_table.py crosses each row with dtypes, layouts, values and settings.
 
 Sizes lie on both sides of the kernels' block sizes: vectors of 4 to 16 lanes, blocks of four
-vectors, 48 and 60 rows, runs of 256, and chunks of 4096.
+vectors, 48 and 60 rows, runs of 256, and chunks of 4096 to 32768.
 """
 
 import math
@@ -159,7 +159,8 @@ ONE_AXIS = (
     *(
         ((203, 20), 0),
         ((40, 50, 17), -1),
-        ((4097, 5), 0),
+        ((8193, 5), 0),
+        ((32769,), 0),
         ((2, 8193), 1),
         ((3, 300, 17), 1),
         ((9, 1100), 0),

@@ -20,7 +20,7 @@ class GatherStep final : public Step {
         inner_(tasks_.take_last()) {
     const int64_t row_bytes = problem.table.shape[1] * size_of(problem.table.dtype);
     const int64_t rows = problem.indices.count();
-    threads_ = threads_for(settings, rows, static_cast<double>(rows * (row_bytes / 8 + 8)));
+    threads_ = threads_for(settings, rows, static_cast<double>(rows * (row_bytes + 64)) / 8);
     task_rows_ = std::clamp<int64_t>((128 << 10) / row_bytes, 1, kMaxTaskRows);
     task_rows_ = std::min(task_rows_, divide_up(inner_.extent, threads_));
     tasks_.axes.push_back(inner_.in_steps_of(task_rows_));

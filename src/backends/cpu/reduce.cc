@@ -1,6 +1,6 @@
 // The reduce engine on the CPU.
 //
-// A pass folds one axis, in chunks of at most kMaxFoldLength. While anything is left to fold, its
+// A pass folds one axis, in chunks of at most kMaxFoldBytes. While anything is left to fold, its
 // states go to scratch memory and the next pass folds those. Chunks and the order within them
 // depend on the length alone, so no strategy, tile size or thread count changes a bit of the
 // result.
@@ -62,7 +62,8 @@ class ReduceStep final : public Step {
         set_(instruction_set_of(settings)),
         kernels_(reduce_kernels(set_, formula_, compute_)),
         mover_(move_kernels(set_)),
-        lanes_(mover_.vector_bytes / size_of(compute_)) {
+        lanes_(mover_.vector_bytes / size_of(compute_)),
+        chunk_(kMaxFoldBytes / size_of(compute_)) {
     ReduceLoop loop = plan_loop(problem);
     Side input{problem.input.dtype};
     do {
@@ -132,7 +133,7 @@ class ReduceStep final : public Step {
       const auto longest = std::max_element(rest.begin(), rest.end(), shorter);
       pass.folded = loop.reduced.take(static_cast<int>(longest - rest.begin()));
     }
-    Axis chunks = pass.folded.in_steps_of(kMaxFoldLength);
+    Axis chunks = pass.folded.in_steps_of(chunk_);
     chunks.extent = std::max<int64_t>(chunks.extent, 1);
     pass.tasks = loop.kept;
     if (chunks.extent > 1 || !rest.empty()) pass.output = place_states(loop, chunks, pass.tasks);
@@ -174,7 +175,7 @@ class ReduceStep final : public Step {
 
   void choose_strategy(Pass& pass, int64_t other_tasks, const Settings& settings) const {
     const int64_t size = size_of(pass.input.dtype);
-    const int64_t length = std::min(pass.folded.extent, kMaxFoldLength);
+    const int64_t length = std::min(pass.folded.extent, chunk_);
     const int64_t width = pass.kept.extent;
     const int64_t kept_stride = pass.kept.strides_bytes[kIn];
     const int64_t folded_stride = pass.folded.strides_bytes[kIn];
@@ -218,11 +219,11 @@ class ReduceStep final : public Step {
     std::byte* output =
         pass.output.states ? frame.scratch + pass.output.offset_bytes : frame.write(output_);
     std::byte* scratch = frame.scratch + shared_.bytes() + thread * pass.thread_bytes;
-    const int64_t first = cursor.index(-2) * kMaxFoldLength;
+    const int64_t first = cursor.index(-2) * chunk_;
     const Task task{pass,
                     {input + cursor.offset_bytes(kIn), pass.input.dtype,
                      pass.folded.strides_bytes[kIn], pass.kept.strides_bytes[kIn]},
-                    std::min(kMaxFoldLength, pass.folded.extent - first),
+                    std::min(chunk_, pass.folded.extent - first),
                     std::min(pass.tile, pass.kept.extent - cursor.index(-1) * pass.tile),
                     first,
                     scratch,
@@ -359,6 +360,7 @@ class ReduceStep final : public Step {
   ReduceKernels kernels_;
   const MoveKernels& mover_;
   int64_t lanes_;
+  int64_t chunk_;
   ScratchLayout shared_;
   std::vector<Pass> passes_;
 };

@@ -43,8 +43,9 @@ void multiply_tile(const TileJob& job) {
   Vec<T> sums[kRows][kVectors];
   HWY_UNROLL(24)
   for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec<T>(0);
+  // The sums of the tile below.
   for (int i = 0; !kInPlace && i < kRows; ++i) {
-    prefetch_range<kVectors * sizeof(Vec<T>), 2>(job.sums, i * job.sums_stride_bytes);
+    prefetch_range<kVectors * sizeof(Vec<T>), 2>(job.sums, (i + kRows) * job.sums_stride_bytes);
   }
   const std::byte* left = job.left;
   const std::byte* right = job.right;

@@ -128,7 +128,7 @@ RowsKernel rows_kernel(InstructionSet set, const Formula& formula, DType compute
 // With n lanes, element r is in lane r % n. Each lane's elements are merged first, neighbours
 // before others, and then the lanes likewise.
 
-inline constexpr int64_t kMaxFoldLength = 4096;
+inline constexpr int64_t kMaxFoldBytes = 32768;  // of the compute type, in one row
 inline constexpr int kFoldRadix = 8;
 
 struct FoldFormat {

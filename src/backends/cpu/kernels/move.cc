@@ -55,9 +55,30 @@ HWY_NOINLINE HWY_FLATTEN void move_rows(Target to, Source from, int64_t rows, in
   }
 }
 
+// Rows of one to two pieces. Two moves that overlap are quicker than one under a mask.
+template <int kPieceBytes>
+void copy_short_rows(MovedRows<std::byte> to, MovedRows<const std::byte> from, int64_t rows,
+                     int64_t bytes) {
+  using Piece = std::array<std::byte, kPieceBytes>;
+  const int64_t last = bytes - kPieceBytes;
+  for (; rows > 0; --rows, to.data += to.stride_bytes, from.data += from.stride_bytes) {
+    prefetch(from.data, from.prefetch_bytes);
+    const auto head = load_one<Piece>(from.data);
+    const auto tail = load_one<Piece>(from.data + last);
+    store_one(head, to.data);
+    store_one(tail, to.data + last);
+  }
+}
+
 template <int64_t kBytes>
 void copy(Target to, Source from, int64_t rows, int64_t columns) {
-  move_rows<uint8_t, Storage::Native, Storage::Native>(to, from, rows, columns * kBytes);
+  const int64_t bytes = columns * kBytes;
+  if (bytes > 32 || bytes < 4) {
+    return move_rows<uint8_t, Storage::Native, Storage::Native>(to, from, rows, bytes);
+  }
+  (bytes >= 16  ? copy_short_rows<16>
+   : bytes >= 8 ? copy_short_rows<8>
+                : copy_short_rows<4>)(to, from, rows, bytes);
 }
 
 HWY_FLATTEN void gather(Target to, Source from, const int64_t* indices, int64_t rows,

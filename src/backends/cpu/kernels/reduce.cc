@@ -79,7 +79,7 @@ struct CompiledReduce {
                                    Block<T> positions) {
     if (length <= kWidth) return read_end(format, row, 0, positions.low.low, length);
     using V = Block<T>;
-    State states[kMaxFoldLength / kBlock];
+    State states[kMaxFoldBytes / sizeof(V)];
     int64_t count = 0;
     int64_t column = 0;
     for (; column + kBlock <= length; column += kBlock) {
