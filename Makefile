@@ -17,10 +17,11 @@ SOURCES = $(shell find bench include python src tests tools -name '*.cc' -o -nam
 # The consumer is a project of its own, which a test builds.
 TIDIED = $(filter-out tests/cpp/consumer/%,$(filter %.c %.cc,$(SOURCES)))
 
-# $(call install,WITH_TESTS)
+# $(call install,WITH_TESTS). Type checkers look for the generated stubs beside the sources.
 install = $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable . \
 	-C build-dir=$(BUILD) -C cmake.define.STRIDEWISE_TESTS=$(1) \
-	-C cmake.define.STRIDEWISE_WERROR=$(WERROR) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+	-C cmake.define.STRIDEWISE_WERROR=$(WERROR) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	&& cp $(BUILD)/generated/_operators.pyi python/stridewise/
 
 .PHONY: demo build test test-full bench lint format docs clean
 .NOTPARALLEL:
@@ -54,8 +55,7 @@ lint: build
 	@$(BIN)/clang-format --dry-run --Werror $(SOURCES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
-	cp $(BUILD)/generated/_operators.pyi python/stridewise/
-	$(BIN)/mypy; status=$$?; rm python/stridewise/_operators.pyi; exit $$status
+	$(BIN)/mypy
 	@printf '%s\n' $(TIDIED) | xargs -P $$(getconf _NPROCESSORS_ONLN) -n 1 clang-tidy --quiet -p $(BUILD)
 
 format: $(ENV)/.ready-tests
@@ -67,7 +67,7 @@ docs: build
 	cp $(BUILD)/generated/operators.md docs/
 
 clean:
-	rm -rf build .venv .conda
+	rm -rf build .venv .conda python/stridewise/_operators.pyi
 
 $(BIN)/python:
 ifeq ($(ENV),.conda)
