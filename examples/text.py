@@ -19,14 +19,15 @@ def refuse(message: str) -> NoReturn:
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
+        whole = read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(whole))
+            # From its release 1.0, the library encodes only with a compiled tokenizer.
+            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # the library raises the base class
             raise ModelError(
-                f"could not read {folder / 'tokenizer.json'}: {error}. Pass a model that has one."
+                f"could not read {folder / 'tokenizer.json'}: {error}. Fetch the model again."
             ) from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         settings = read_json(folder / "tokenizer_config.json", required=False)
         self._special_tokens = {
             name: value["content"] if isinstance(value, dict) else value

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 from numpy.testing import assert_allclose
 from safetensors.numpy import save_file
 
@@ -119,14 +118,24 @@ RATES = r"prefill \d+\.\d tok/s, decode \d+\.\d tok/s"
 def reciter(tmp_path_factory):
     """A model with a token for each byte, which follows ">" with ANSWER and then stops."""
     folder = tmp_path_factory.mktemp("reciter")
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {symbol: i for i, symbol in enumerate(alphabet)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    chain = tokenizer.encode(f">{ANSWER}</s>").ids
+    # Byte-level tokenizers spell the unprintable bytes with the characters from 256 on.
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocabulary = {chr(b if b in printable else 256 + others.index(b)): b for b in range(256)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    by_byte = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": 256 + i, "content": token, "special": True, **flags}
+            for i, token in enumerate(("<s>", "</s>"))
+        ],
+        "pre_tokenizer": by_byte,
+        "decoder": by_byte,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    chain = [*f">{ANSWER}".encode(), 257]
     assert len(set(chain)) == len(chain)
     config = SMALL | {"model_type": "llama", "num_hidden_layers": 1, "eos_token_id": chain[-1]}
     (folder / "config.json").write_text(json.dumps(config))
