@@ -49,6 +49,7 @@ def main() -> None:
     arguments = parser.parse_args()
     sw.set_num_threads(arguments.threads)
     torch.set_num_threads(arguments.threads)
+    transformers.logging.set_verbosity_error()
 
     folder = fetch(arguments.model, [*SMALL_FILES, "model*.safetensors"])
     config = parse_config(read_json(folder / "config.json"))

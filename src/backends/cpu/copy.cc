@@ -41,11 +41,18 @@ class CopyStep final : public Step {
   }
 
  private:
+  // Worked out once for all tiles, where their rows are moved as they lie.
+  int64_t prefetch_bytes(int stream) const {
+    const int64_t size = size_of(dtypes_[stream]);
+    if (sweep_.columns().strides_bytes[stream] != size) return kUnknownDistance;
+    return sweep_.prefetch_bytes(stream).value_or(
+        prefetch_distance(sweep_.tile_columns() * size, sweep_.rows().strides_bytes[stream]));
+  }
+
   template <class Byte>
   BasicTile<Byte> origin(Byte* data, int stream) const {
     return {data, dtypes_[stream], sweep_.rows().strides_bytes[stream],
-            sweep_.columns().strides_bytes[stream],
-            sweep_.prefetch_bytes(stream).value_or(kUnknownDistance)};
+            sweep_.columns().strides_bytes[stream], prefetch_bytes(stream)};
   }
 
   Place destination_;

@@ -14,10 +14,17 @@ bool joins_rows(const ElementLoop& loop) {
          loop.rows.strides_bytes[0] == loop.columns.extent * loop.columns.strides_bytes[0];
 }
 
-int64_t tile_elements(const ElementLoop& loop, const Streams& streams, DType compute) {
+double cycles_per_element(DType compute) { return 0.175 * static_cast<double>(size_of(compute)); }
+
+int64_t tile_elements(const ElementLoop& loop, const Streams& streams, const Settings& settings) {
   // Transposing tiles are large, for long runs on both sides; other staged ones stay in L1.
   if (loop.transposes) return 16384;
-  return streams.staged_bytes() > 0 ? 2048 : 32768 / size_of(compute);
+  if (streams.staged_bytes() > 0) return 2048;
+  // The rest only divide the work: one tile for each thread if that comes out even, else many.
+  const int64_t rows = loop.outer.count() * loop.rows.extent;
+  const int64_t share = round_up(divide_up(rows * loop.columns.extent, settings.threads), 64);
+  const bool even = rows == 1 || (loop.outer.axes.empty() && rows % settings.threads == 0);
+  return even ? std::max<int64_t>(share, 8192) : 8192;
 }
 
 class MapStep final : public Step {
@@ -29,8 +36,8 @@ class MapStep final : public Step {
         kernel_(map_kernel(set_, formula_, compute_)),
         joined_(joins_rows(loop)),
         streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_, joined_),
-        sweep_(loop, tile_elements(loop, streams_, compute_),
-               0.175 * static_cast<double>(size_of(compute_)), settings),
+        sweep_(loop, tile_elements(loop, streams_, settings), cycles_per_element(compute_),
+               settings),
         divisor_name_(problem.divisor_name) {
     streams_.reserve(sweep_.tile_rows(), sweep_.tile_columns(), scratch_);
     for (int s = 0; s < loop.outer.streams; ++s) {

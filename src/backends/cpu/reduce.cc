@@ -191,10 +191,13 @@ class ReduceStep final : public Step {
 
     const double cycles = 0.3 * static_cast<double>(other_tasks * width * (length + 16));
     const int threads = threads_for(settings, other_tasks * width, cycles);
-    // Across: a page of each row, or less if that leaves threads idle.
+    // Across: a page of each row, or less if that leaves threads idle. Along: equal parts of a
+    // share.
     const int64_t share = divide_up(width, divide_up(threads, other_tasks));
-    pass.tile = pass.across ? std::min<int64_t>(4096 / size_of(compute_), round_up(share, 64))
-                            : std::clamp<int64_t>(16384 / (length + 1), pass.staged ? 4 : 1, 256);
+    pass.tile =
+        pass.across
+            ? std::min<int64_t>(4096 / size_of(compute_), round_up(share, 64))
+            : divide_up(share, divide_up(share, std::clamp<int64_t>(65536 / (length + 1), 4, 256)));
     pass.tile = pass.joined ? width : std::min(pass.tile, width);
     pass.threads = threads_for(settings, other_tasks * divide_up(width, pass.tile), cycles);
 

@@ -37,7 +37,7 @@ Sweep::Sweep(ElementLoop loop, int64_t tile_elements, double cycles_per_element,
   }
   tile_columns_ = std::min(columns().extent, width);
   tile_rows_ = tile_elements / tile_columns_;
-  if (tile_rows_ > 64) tile_rows_ -= tile_rows_ % 64;
+  if (loop_.transposes && tile_rows_ > 64) tile_rows_ -= tile_rows_ % 64;
   const int64_t elements = loop_.outer.count() * rows().extent * columns().extent;
   const bool cached = elements * std::abs(columns().strides_bytes[0]) <= level2_cache_bytes();
   if (!cached && permutes_runs(loop_) && tile_rows_ >= 16) {

@@ -37,8 +37,14 @@ HWY_INLINE void move_row(const Operand& to, const Operand& from, int64_t columns
   for (; column + kLanesOf<Block<T>> <= columns; column += kLanesOf<Block<T>>) {
     store_among<kTo>(load_among<Block<T>, kFrom>(from, column, Whole{}), to, column, Whole{});
   }
-  for (; column + kLanes<T> <= columns; column += kLanes<T>) {
+  if (column + 2 * kLanes<T> <= columns) {
+    store_among<kTo>(load_among<Twin<Vec<T>>, kFrom>(from, column, Whole{}), to, column, Whole{});
+    column += 2 * kLanes<T>;
+    if (column == columns) return;
+  }
+  if (column + kLanes<T> <= columns) {
     store_among<kTo>(load_among<Vec<T>, kFrom>(from, column, Whole{}), to, column, Whole{});
+    column += kLanes<T>;
   }
   const int64_t rest = columns - column;
   if (rest > 0) store_among<kTo>(load_among<Vec<T>, kFrom>(from, column, rest), to, column, rest);

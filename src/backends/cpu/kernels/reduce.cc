@@ -64,7 +64,7 @@ struct CompiledReduce {
     }
   }
 
-  // The last `count` elements of a row, and the identity after them.
+  // Up to `count` elements that end a row, and the identity after them.
   template <class V>
   static HWY_INLINE State read_end(const FoldFormat& format, const std::byte* row, int64_t column,
                                    const V& positions, int64_t count) {
@@ -79,15 +79,22 @@ struct CompiledReduce {
                                    Block<T> positions) {
     if (length <= kWidth) return read_end(format, row, 0, positions.low.low, length);
     using V = Block<T>;
-    State states[kMaxFoldBytes / sizeof(V)];
+    State states[kMaxFoldBytes / (2 * sizeof(V))];
     int64_t count = 0;
     int64_t column = 0;
-    for (; column + kBlock <= length; column += kBlock) {
-      states[count++] = collapse<V>(read(format, row, column, positions, Whole{}));
+    for (; column + 2 * kBlock <= length; column += 2 * kBlock) {
+      const State first = collapse<V>(read(format, row, column, positions, Whole{}));
+      const State second =
+          collapse<V>(read(format, row, column + kBlock, positions + V(kBlock), Whole{}));
+      states[count++] = F::merge(first, second);
+      positions = positions + V(2 * kBlock);
+    }
+    for (bool first = true; column < length; column += kBlock, first = false) {
+      const State state = read_end(format, row, column, positions, length - column);
+      count += first ? 1 : 0;
+      states[count - 1] = first ? state : F::merge(states[count - 1], state);
       positions = positions + V(kBlock);
     }
-    if (column < length)
-      states[count++] = read_end(format, row, column, positions, length - column);
     for (; count >= 4 && count % 4 == 0; count /= 4) {
       for (int64_t i = 0; i < count; i += 4) {
         states[i / 4] =
