@@ -173,3 +173,13 @@ def test_decoding_agrees_with_prefill(heads, key_heads, tokens, window, dtype, i
     for step in (1, 23):
         pieces = [attend(start, start + step) for start in range(0, tokens, step)]
         assert_same_bits(np.concatenate(pieces, 1), want)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize("shape", [(8192, 256), (5003, 200), (777, 97)])
+def test_a_sum_keeps_its_bits_when_threads_change_its_strategy(shape):
+    x = normal(*shape)
+    sw.set_num_threads(1)
+    joined = sw.sum(x, 0)
+    sw.set_num_threads(3)
+    assert_same_bits(sw.sum(x, 0), joined)

@@ -181,16 +181,18 @@ class ReduceStep final : public Step {
     const int64_t folded_stride = pass.folded.strides_bytes[kIn];
     const bool kept_is_faster = kept_stride != 0 && std::abs(kept_stride) < std::abs(folded_stride);
     const bool readable = storage_of(pass.input.dtype, compute_).has_value();
+    const double cycles = 0.3 * static_cast<double>(other_tasks * width * (length + 16));
+    const int threads = threads_for(settings, other_tasks * width, cycles);
+    // Joined rows are one task, so wider ones are rather shared out among idle threads.
+    const int64_t widest_joined = other_tasks >= threads ? 256 : 96;
     pass.joined = readable && !formula_.info.positional && kept_stride == size &&
-                  folded_stride == width * size && width > 1 && width <= 256 &&
+                  folded_stride == width * size && width > 1 && width <= widest_joined &&
                   length >= 4 * lanes_;
     pass.across = pass.joined ||
                   (length > 0 && width >= 4 && (kept_is_faster || (length <= 3 && width > length)));
     pass.staged =
         !readable || (pass.across ? kept_stride != size : folded_stride != size && length > 1);
 
-    const double cycles = 0.3 * static_cast<double>(other_tasks * width * (length + 16));
-    const int threads = threads_for(settings, other_tasks * width, cycles);
     // Across: a page of each row, or less if that leaves threads idle. Along: equal parts of a
     // share.
     const int64_t share = divide_up(width, divide_up(threads, other_tasks));
