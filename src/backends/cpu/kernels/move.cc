@@ -125,7 +125,7 @@ HWY_FLATTEN void every_other(Target to, Source from, int64_t rows, int64_t colum
 template <class Integer, class Real>
 Integer truncated(Real x) {
   constexpr Real kLimit = -static_cast<Real>(std::numeric_limits<Integer>::min());
-  return static_cast<Integer>((x >= -kLimit) & (x < kLimit) ? x : -kLimit);
+  return static_cast<Integer>(((x >= -kLimit) & (x < kLimit)) ? x : -kLimit);
 }
 
 // Rounds to odd: an inexact result gets its last bit set. A later rounding to fewer bits then gives
