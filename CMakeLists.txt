@@ -36,7 +36,7 @@ target_compile_definitions(stridewise_internal PUBLIC STRIDEWISE_VERSION="${PROJ
 target_compile_options(stridewise_internal PRIVATE
   -ffp-contract=off -fno-trapping-math -fno-math-errno)
 target_link_libraries(stridewise_internal
-  PUBLIC stridewise_warnings PRIVATE hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
+  PUBLIC stridewise_warnings PRIVATE hwy::hwy OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 
 # What follows from the operator registry is generated, and never committed.
 add_executable(write_interfaces tools/write_interfaces.cc)

@@ -45,6 +45,7 @@ Plan::Plan(const Call& call)
            "got ", layout);
     }
   }
+  settings_.operator_name = op_.name.c_str();
   Lowering lowering(op_, arguments_, device_, settings_, program_);
   op_.lower(lowering);
 
@@ -58,6 +59,10 @@ Plan::Plan(const Call& call)
   int64_t scratch_bytes = 0;
   for (const StepPointer& step : program_.steps) {
     scratch_bytes = std::max(scratch_bytes, step->scratch_bytes());
+    if (step->checks_on_device() && verdict_offset_bytes_ < 0) {
+      verdict_offset_bytes_ = program_.temporary_bytes;
+      program_.temporary_bytes += kWorkspaceAlignment;
+    }
   }
   workspace_bytes_ = program_.temporary_bytes + scratch_bytes;
   if (workspace_bytes_ > 0) workspace_bytes_ += kWorkspaceAlignment;
@@ -128,8 +133,24 @@ void Plan::run(const Bindings& bindings, std::byte* workspace, int64_t workspace
   for (const RunCheck& check : program_.checks) check(bindings);
   check_memory(bindings);
   if (workspace_bytes_ > 0) workspace += -address_of(workspace) & (kWorkspaceAlignment - 1);
-  const Frame frame{bindings, workspace, workspace + program_.temporary_bytes, stream};
+  const Frame frame{bindings, workspace, workspace + program_.temporary_bytes, stream,
+                    verdict_offset_bytes_ < 0 ? nullptr : workspace + verdict_offset_bytes_};
   for (const StepPointer& step : program_.steps) step->run(frame);
+}
+
+void Plan::load() const {
+  for (const StepPointer& step : program_.steps) step->load();
+}
+
+std::vector<std::string> Plan::sources(bool all) const {
+  std::vector<std::string> distinct;
+  for (const StepPointer& step : program_.steps) {
+    for (std::string& source : step->sources(all)) {
+      if (std::find(distinct.begin(), distinct.end(), source) != distinct.end()) continue;
+      distinct.push_back(std::move(source));
+    }
+  }
+  return distinct;
 }
 
 std::string Plan::explain() const {
@@ -143,6 +164,7 @@ std::string Plan::explain() const {
   for (size_t i = 0; i < program_.steps.size(); ++i) {
     result += text("step ", i + 1, ": ", program_.steps[i]->explain(), "\n");
   }
+  for (const std::string& source : sources(false)) result += "\ngenerated source:\n" + source;
   return program_.steps.empty() ? result + "no steps: the output is empty\n" : result;
 }
 

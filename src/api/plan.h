@@ -28,7 +28,11 @@ class Plan {
   void require_match(const Call& call) const;
   void run(const Bindings& bindings, std::byte* workspace, int64_t workspace_bytes,
            void* stream) const;
+  // Compiles every kernel that a run could need, so that no run does.
+  void load() const;
   std::string explain() const;
+  // The generated kernels: those that run on aligned addresses, or all.
+  std::vector<std::string> sources(bool all) const;
 
  private:
   // A tensor that has elements.
@@ -47,6 +51,7 @@ class Plan {
   std::vector<Argument> arguments_;
   std::vector<Extent> extents_;
   Program program_;
+  int64_t verdict_offset_bytes_ = -1;
   int64_t workspace_bytes_ = 0;
   int64_t largest_count_ = 0;
 };

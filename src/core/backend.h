@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/bindings.h"
 
 namespace stridewise {
 
+class Accelerator;
 struct AttentionProblem;
 struct CopyProblem;
 struct GatherProblem;
@@ -24,6 +26,7 @@ struct Settings {
   int threads = 1;
   int instruction_set = 0;  // numbered by the CPU back end
   bool batch_invariant = false;
+  const char* operator_name = "";  // for errors that surface after the call has returned
 };
 
 // One engine problem, ready to run. Immutable: it may run from many threads at once.
@@ -33,6 +36,15 @@ class Step {
   virtual void run(const Frame& frame) const = 0;
   virtual int64_t scratch_bytes() const { return 0; }
   virtual std::string explain() const = 0;
+
+  // The rest concerns devices that compile their kernels and run them asynchronously.
+
+  // Compiles every kernel that a run could need. Without this, a run compiles those that it needs.
+  virtual void load() const {}
+  // The kernels' source: of those that run on aligned addresses, or of all.
+  virtual std::vector<std::string> sources(bool /*all*/) const { return {}; }
+  // Whether the step needs Frame::verdict.
+  virtual bool checks_on_device() const { return false; }
 };
 
 using StepPointer = std::unique_ptr<const Step>;
@@ -52,7 +64,9 @@ class Backend {
 
   virtual const std::string& name() const = 0;
   virtual DeviceId id() const = 0;
-  // Aligned to kWorkspaceAlignment.
+  // Null for the CPU, whose memory is the host's and whose work is done when a run returns.
+  virtual const Accelerator* accelerator() const { return nullptr; }
+  // Aligned to kWorkspaceAlignment; on an accelerator, for use on the default stream.
   virtual std::byte* allocate(int64_t bytes) const = 0;
   virtual void release(std::byte* memory) const noexcept = 0;
 

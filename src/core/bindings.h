@@ -65,6 +65,10 @@ struct Frame {
   std::byte* workspace;  // the temporaries that steps pass to each other
   std::byte* scratch;    // the step's own; both are aligned to kWorkspaceAlignment
   void* stream;
+  // A word in the workspace. A step that finds a bad value on the device sets it, and the kernels
+  // after it then write nothing. It is meaningful once `checked` is set.
+  std::byte* verdict = nullptr;
+  mutable bool checked = false;
 
   std::byte* write(const Place& place) const {
     return (place.kind == Place::Kind::Tensor ? bindings.data[place.slot] : workspace) +

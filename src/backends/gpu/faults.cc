@@ -1,0 +1,67 @@
+#include "backends/gpu/faults.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace stridewise::gpu {
+namespace {
+
+// As kernels/check.kernel writes it.
+struct Record {
+  uint32_t claimed = 0;
+  uint32_t site = 0;  // counted from 1, and written last
+  uint64_t bits = 0;
+  int64_t limit = 0;
+};
+
+void clear(const Device& device, std::byte* record, void* stream) {
+  const Record empty;
+  device.upload(record, reinterpret_cast<const std::byte*>(&empty), sizeof(empty), stream);
+  device.synchronize(stream);
+}
+
+}  // namespace
+
+void refuse(const FaultSite& site, uint64_t bits, int64_t limit) {
+  if (site.fault == Fault::IndexOutOfRange) {
+    fail(ErrorKind::Index, site.operand, ": expected indices into a table of ", limit,
+         " rows, got ", site.dtype == DType::U64 ? text(bits) : text(static_cast<int64_t>(bits)));
+  }
+  if (site.fault == Fault::ZeroDivisor) {
+    fail(ErrorKind::Value, site.operand, ": expected no zero in an integer division, got one");
+  }
+  fail(ErrorKind::Value, site.operand, ": expected numbers in [0, 1), got ",
+       site.dtype == DType::F64 ? std::bit_cast<double>(bits)
+                                : std::bit_cast<float>(static_cast<uint32_t>(bits)));
+}
+
+int Faults::enrol(const FaultSite& site) {
+  const std::lock_guard lock(mutex_);
+  if (record_ == nullptr) {
+    if (stream_ == nullptr) stream_ = device_.create_stream();
+    std::byte* record = device_.allocate(sizeof(Record));
+    if (record == nullptr) fail(ErrorKind::Memory, device_.name(), ": out of memory");
+    clear(device_, record, stream_);
+    record_ = record;
+  }
+  const auto index = std::find(sites_.begin(), sites_.end(), site) - sites_.begin();
+  if (index == std::ssize(sites_)) sites_.push_back(site);
+  return static_cast<int>(index) + 1;
+}
+
+void Faults::report() {
+  if (record_ == nullptr) return;
+  const std::lock_guard lock(mutex_);
+  Record found;
+  device_.download(reinterpret_cast<std::byte*>(&found), record_, sizeof(found), stream_);
+  if (found.site == 0) return;
+  clear(device_, record_, stream_);
+  if (found.site > sites_.size()) {
+    fail(ErrorKind::Device, device_.name(), ": the library's own memory was overwritten");
+  }
+  FaultSite site = sites_[found.site - 1];
+  site.operand = text("an earlier call on ", device_.name(), " wrote nothing: ", site.operand);
+  refuse(site, found.bits, found.limit);
+}
+
+}  // namespace stridewise::gpu

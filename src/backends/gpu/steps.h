@@ -1,0 +1,36 @@
+// The engines on a GPU.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+#include "backends/gpu/device.h"
+#include "backends/gpu/faults.h"
+
+namespace stridewise::gpu {
+
+class Kernel;
+
+// What the steps of one device share. It outlives them.
+struct Target {
+  explicit Target(const Device& of) : device(of), faults(of) {}
+
+  const Device& device;
+  Faults faults;
+  // By their specialisation. Sizes are no part of that, so the number of kernels is bounded.
+  std::unordered_map<std::string, std::shared_ptr<const Kernel>> kernels;
+  std::mutex kernels_mutex;
+};
+
+StepPointer make_step(const AttentionProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const CopyProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const GatherProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const GemmProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const MapProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const ReduceProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const RowsProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const SelectProblem& problem, const Settings& settings, Target& target);
+
+}  // namespace stridewise::gpu
