@@ -1,15 +1,93 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
 import stridewise as sw
+from devices import Operators, accelerators, is_nvidia_gpu
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# Compiling is most of what a test on a device costs, so kernels are kept between runs.
+CACHES = Path(__file__).parents[2] / "build" / "kernel_caches"
+os.environ.setdefault("STRIDEWISE_CACHE_DIR", str(CACHES / "stridewise"))
+os.environ.setdefault("POCL_CACHE_DIR", str(CACHES / "pocl"))
+# Inherited by pytest-xdist's workers, whose idle threads would spin on each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+MARKERS = (
+    "gpu: needs an NVIDIA GPU, which the stand-in for the driver cannot replace",
+    "on_accelerators(**values): without --thorough, accelerators get only these parameter values",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the operator table's full cross")
     parser.addoption("--case", help="run one case of the operator table, as a failure prints it")
+    parser.addoption(
+        "--device",
+        action="append",
+        metavar="NAME",
+        help="run only this device's tests; may be repeated. Tests without a device are the CPU's",
+    )
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="give accelerators as many cases as the CPU: the pairwise table, and every dtype",
+    )
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    for name in config.option.device or ():
+        if name not in sw.devices():
+            raise pytest.UsageError(f"--device: expected one of {sw.devices()}, got {name!r}")
+
+
+def pytest_report_header():
+    return f"devices: {', '.join(sw.devices())}"
+
+
+def pytest_generate_tests(metafunc):
+    given = {
+        name.strip()
+        for mark in metafunc.definition.iter_markers("parametrize")
+        for name in (mark.args[0].split(",") if isinstance(mark.args[0], str) else mark.args[0])
+    }
+    if "device" in metafunc.fixturenames and "device" not in given:
+        names = accelerators()
+        if metafunc.definition.get_closest_marker("gpu"):
+            names = [name for name in names if is_nvidia_gpu(name)] or ["cuda:0"]
+        metafunc.parametrize("device", names)
+    if "ops" in metafunc.fixturenames:
+        metafunc.parametrize("ops", (*sw.instruction_sets(), *accelerators()), indirect=True)
+
+
+def is_wanted(item, options):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    named = (value for value in parameters.values() if isinstance(value, str))
+    usual = "cuda:0" if item.get_closest_marker("gpu") else "cpu"
+    device = next((name for name in named if name in accelerators()), usual)
+    if options.device and device not in options.device:
+        return False
+    sparing = item.get_closest_marker("on_accelerators")
+    if device == "cpu" or sparing is None or options.thorough:
+        return True
+    return all(parameters[name] in values for name, values in sparing.kwargs.items())
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = {item: is_wanted(item, config.option) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = filter(wanted.get, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not any(map(is_nvidia_gpu, accelerators())):
+        pytest.skip("needs an NVIDIA GPU: make test-gpu")
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +102,15 @@ def _restore_settings():
 @pytest.fixture(params=sw.instruction_sets())
 def _each_instruction_set(request):
     sw.set_instruction_set(request.param)
+
+
+@pytest.fixture
+def ops(request):
+    """The operators on each of the CPU's instruction sets, and on each accelerator."""
+    if request.param in accelerators():
+        return Operators(request.param)
+    sw.set_instruction_set(request.param)
+    return Operators("cpu")
 
 
 @pytest.fixture

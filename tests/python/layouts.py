@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import stridewise as sw
+
 LAYOUTS = ("dense", "transposed", "fortran", "padded", "stepped", "reversed", "unaligned", "record")
 GUARD_BYTES = 128
 
@@ -21,9 +23,12 @@ def byte_strides(layout, shape, itemsize):
 
 
 class Guarded:
-    """`array` holds `values` in a layout. All other bytes are 0xFF, which reads as NaN or -1."""
+    """`array` holds `values` in a layout. All other bytes are 0xFF, which reads as NaN or -1.
 
-    def __init__(self, values, layout):
+    `tensor` is the same on the device, guard bytes included.
+    """
+
+    def __init__(self, values, layout, device="cpu"):
         # Axes that are broadcast stay so.
         repeats = [s == 0 and n > 1 for n, s in zip(values.shape, values.strides, strict=True)]
         stored = [1 if repeat else n for n, repeat in zip(values.shape, repeats, strict=True)]
@@ -35,12 +40,22 @@ class Guarded:
         self.array = np.ndarray(values.shape, values.dtype, self.buffer, start, strides)
         self.array[...] = values
         self.before = self.buffer.copy()
+        self.tensor, self.memory = self.array, None
+        if device != "cpu":
+            self.memory = sw.asarray(self.buffer, device=device)
+            self.tensor = self.memory.view_bytes(values.dtype, values.shape, strides, start)
+
+    def _fetch(self):
+        if self.memory is not None:
+            self.buffer[...] = self.memory.numpy()
 
     def assert_untouched(self):
+        self._fetch()
         assert np.array_equal(self.buffer, self.before), "memory that is only read was written"
 
     def take(self):
         """The elements, after checking that nothing around them was written."""
+        self._fetch()
         bits = self.array.view(f"u{self.array.itemsize}")
         values = bits.copy()
         start = self.array.ctypes.data - self.buffer.ctypes.data if self.array.size else 0

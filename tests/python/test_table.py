@@ -1,69 +1,30 @@
-"""Runs every row of the operator table."""
+"""Runs every row of the operator table, on every device."""
 
 import functools
 import itertools
 import math
-import random
 import zlib
 
 import numpy as np
 import pytest
 
 import stridewise as sw
+from cases import cases_of, dtypes_of
+from devices import require, stand_in_folder
 from layouts import LAYOUTS, Guarded
 from numerics import BF16, F64, FLOATS, assert_close, widened
 from table import EXTREMES, TABLE, Draw
 
-ROWS = [pytest.param(op, dtype, id=f"{op.label}-{dtype}") for op in TABLE for dtype in op.dtypes]
 
-
-def factors(op):
-    return (
-        range(len(op.sizes)),
-        ("plain", "special", "broadcast"),
-        (*LAYOUTS, "mixed"),
-        ("fresh", *LAYOUTS, *op.in_place),
-        (1, 2, 3),
-        sw.instruction_sets(),
-        sw.devices(),
-    )
-
-
-@functools.cache
-def pairwise(levels, seed):
-    """Cases in which any two factors meet in every pair of their levels."""
-    rng = random.Random(seed)
-
-    def pairs_of(case):
-        return set(itertools.combinations(enumerate(case), 2))
-
-    missing = {
-        ((i, a), (j, b))
-        for i, j in itertools.combinations(range(len(levels)), 2)
-        for a in range(levels[i])
-        for b in range(levels[j])
-    }
-    cases = []
-    for pair in sorted(missing):
-        if pair not in missing:
-            continue
-        fixed = dict(pair)
-        tries = [[fixed.get(i, rng.randrange(n)) for i, n in enumerate(levels)] for _ in range(8)]
-        cases.append(max(tries, key=lambda case: len(pairs_of(case) & missing)))
-        missing -= pairs_of(cases[-1])
-    return cases
-
-
-def cases_of(op, dtype, config):
-    values = factors(op)
-    if config.option.full or config.option.case:
-        return itertools.product(*values)
-    levels = (len(op.dtypes), *map(len, values))
-    return [
-        tuple(factor[i] for factor, i in zip(values, case[1:], strict=True))
-        for case in pairwise(levels, op.label)
-        if op.dtypes[case[0]] == dtype
-    ]
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_row:
+        rows = [
+            pytest.param(op, dtype, device, id=f"{op.label}-{dtype}-{device}")
+            for device in sw.devices()
+            for op in TABLE
+            for dtype in dtypes_of(op, device, metafunc.config.option)
+        ]
+        metafunc.parametrize(("op", "dtype", "on"), rows)
 
 
 @functools.lru_cache(maxsize=4)
@@ -82,10 +43,11 @@ def problem(op, dtype, size, values):
         return arguments, want, op.roundings(**absolute)
 
 
-def run_case(op, dtype, size, values, layout, output, threads, instruction_set, device):
-    assert device == "cpu", "present the operands on this device"
-    sw.set_num_threads(threads)
-    sw.set_instruction_set(instruction_set)
+def run_case(op, dtype, device, case):
+    size, values, layout, output, threads, instruction_set = case
+    if device == "cpu":
+        sw.set_num_threads(threads)
+        sw.set_instruction_set(instruction_set)
     arguments, want, roundings = problem(op, dtype, size, values)
     result_dtype = op.result(dtype)
 
@@ -96,17 +58,22 @@ def run_case(op, dtype, size, values, layout, output, threads, instruction_set, 
     elif output not in LAYOUTS:
         output = "fresh" if written is None else "dense"
     operands = {
-        name: Guarded(v, LAYOUTS[(size + 3 * i) % len(LAYOUTS)] if layout == "mixed" else layout)
+        name: Guarded(
+            v, LAYOUTS[(size + 3 * i) % len(LAYOUTS)] if layout == "mixed" else layout, device
+        )
         for i, (name, v) in enumerate(tensors.items())
     }
-    keywords = arguments | {name: operand.array for name, operand in operands.items()}
+    keywords = arguments | {name: operand.tensor for name, operand in operands.items()}
     if output == "fresh":
         got = getattr(sw, op.name)(**keywords)
+        if device != "cpu":
+            assert got.device == device
+            got = got.numpy()
     else:
         if written is None:
             written = np.full(want.shape, math.nan if result_dtype in FLOATS else 1, result_dtype)
-        out = operands.pop(output) if output in operands else Guarded(written, output)
-        assert getattr(sw, op.name)(**keywords | {"out": out.array}) is out.array
+        out = operands.pop(output) if output in operands else Guarded(written, output, device)
+        assert getattr(sw, op.name)(**keywords | {"out": out.tensor}) is out.tensor
         got = out.take()
 
     for operand in operands.values():
@@ -120,19 +87,21 @@ def run_case(op, dtype, size, values, layout, output, threads, instruction_set, 
         assert np.array_equal(np.signbit(widened(got)[zeros]), np.signbit(want[zeros]))
 
 
-@pytest.mark.parametrize(("op", "dtype"), ROWS)
-def test_row(op, dtype, request):
-    for case in cases_of(op, dtype, request.config):
-        name = ",".join(map(str, case))
-        if request.config.option.case not in (None, name):
-            continue
+def test_row(op, dtype, on, request):
+    for case in cases_of(op, dtype, on, request.config.option):
         try:
-            run_case(op, dtype, *case)
+            run_case(op, dtype, on, case)
         except Exception as error:
             raise AssertionError(
-                f"{error}\nsize {op.sizes[case[0]]}; repeat with: "
-                f"pytest '{request.node.nodeid}' --case {name}"
+                f"{error}\nsize {op.sizes[case.size]}; repeat with: "
+                f"pytest '{request.node.nodeid}' --case {case}"
             ) from error
+
+
+def test_the_accelerators_of_a_machine_without_a_gpu_are_there():
+    require("opencl:0" in sw.devices(), "an OpenCL device (Debian: pocl-opencl-icd)")
+    require(stand_in_folder(), "the stand-in for the CUDA driver, which make test builds")
+    assert {"cuda:0", "cuda:1"} <= set(sw.devices())
 
 
 def test_every_operator_has_a_row():

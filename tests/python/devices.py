@@ -1,0 +1,123 @@
+"""The accelerators that tests run on, and a way to call operators there on NumPy arrays."""
+
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+
+ALIGNMENT_BYTES = 128  # of a device's allocations
+
+
+@functools.cache
+def accelerators():
+    return tuple(name for name in sw.devices() if name != "cpu")
+
+
+def stand_in_folder():
+    """Where the stand-in for the CUDA driver is, if this process uses it."""
+    folder = Path(os.environ.get("STRIDEWISE_CUDA_LIBRARY_PATH", ""))
+    return folder.resolve() if (folder / "driver_only").is_dir() else None
+
+
+def is_stand_in(device):
+    return device.startswith("cuda") and stand_in_folder() is not None
+
+
+def is_nvidia_gpu(device):
+    return device.startswith("cuda") and not is_stand_in(device)
+
+
+def require(found, what):
+    """Returns `found`. Without it the test is skipped, except where everything must be tested."""
+    if not found:
+        give_up = (
+            pytest.fail if os.environ.get("STRIDEWISE_REQUIRE_DEVICES") == "1" else pytest.skip
+        )
+        give_up(f"needs {what}")
+    return found
+
+
+def address_range(array):
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data
+    if array.size == 0:
+        return start, start
+    return (
+        start + sum(reach for reach in reaches if reach < 0),
+        start + sum(reach for reach in reaches if reach > 0) + array.itemsize,
+    )
+
+
+def bits_of(array):
+    return array.view(f"u{array.itemsize}")
+
+
+class Mirror:
+    """Copies of arrays on a device, which keep their strides, alignment and shared memory."""
+
+    def __init__(self, arrays, device):
+        spans = []
+        for low, high in sorted(map(address_range, arrays)):
+            if spans and low <= spans[-1][1]:
+                spans[-1][1] = max(spans[-1][1], high)
+            else:
+                spans.append([low, high])
+        self._places = {}
+        for low, high in spans:
+            origin = low - low % ALIGNMENT_BYTES
+            inside = [array for array in arrays if low <= array.ctypes.data <= high]
+            staged = np.full(high - origin + 1, 0xFF, np.uint8)
+            for array in inside:
+                self._laid_over(staged, origin, array)[...] = bits_of(array)
+            memory = sw.asarray(staged, device=device)
+            self._places |= {id(array): (memory, origin) for array in inside}
+
+    @staticmethod
+    def _laid_over(buffer, origin, array):
+        bits = bits_of(array)
+        return np.ndarray(bits.shape, bits.dtype, buffer, bits.ctypes.data - origin, bits.strides)
+
+    def __call__(self, value):
+        """The copy of one of the arrays. Any other value is returned as it is."""
+        if id(value) not in self._places:
+            return value
+        memory, origin = self._places[id(value)]
+        offset_bytes = value.ctypes.data - origin
+        return memory.view_bytes(value.dtype, value.shape, value.strides, offset_bytes)
+
+    def copy_back(self, array):
+        memory, origin = self._places[id(array)]
+        bits_of(array)[...] = self._laid_over(memory.numpy(), origin, array)
+
+
+def moved(device, arguments, keywords):
+    """The mirror of a call's arrays, and the call's arguments and keywords in it."""
+    values = (*arguments, *keywords.values())
+    mirror = Mirror([value for value in values if isinstance(value, np.ndarray)], device)
+    return mirror, [*map(mirror, arguments)], {k: mirror(v) for k, v in keywords.items()}
+
+
+class Operators:
+    """The operators of one device, taking and returning NumPy arrays as the CPU's do."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def __getattr__(self, name):
+        function = getattr(sw, name)
+        return function if self.device == "cpu" else functools.partial(self._call, function)
+
+    def _call(self, function, /, *arguments, **keywords):
+        out = keywords.get("out")
+        mirror, arguments, keywords = moved(self.device, arguments, keywords)
+        try:
+            result = function(*arguments, **keywords)
+            assert result.device == self.device
+            return result.numpy() if out is None else out
+        finally:  # also after an error, so that a test sees what that call wrote
+            if out is not None:
+                mirror.copy_back(out)
