@@ -4,6 +4,10 @@
 PYTHON ?= python3
 TORCH ?=
 WERROR ?= OFF
+# Processes that run the Python tests. The largest tests take 5 GiB each.
+WORKERS ?= 2
+# Those on which `make test-full` runs. An accelerator takes hours.
+DEVICES ?= cpu
 
 # conda-forge's PyTorch is small. PyPI's, which serves without micromamba, is a CUDA build.
 ENV ?= $(if $(and $(TORCH),$(shell command -v micromamba)),.conda,.venv)
@@ -13,7 +17,7 @@ export PIP_ROOT_USER_ACTION := ignore
 export PATH := $(BIN):$(PATH)
 
 SOURCES = $(shell find bench include python src tests tools -name '*.cc' -o -name '*.c' \
-	-o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
+	-o -name '*.h' -o -name '*.hpp' -o -name '*.inc' -o -name '*.kernel')
 # The consumer is a project of its own, which a test builds.
 TIDIED = $(filter-out tests/cpp/consumer/%,$(filter %.c %.cc,$(SOURCES)))
 
@@ -22,6 +26,11 @@ install = $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --
 	-C build-dir=$(BUILD) -C cmake.define.STRIDEWISE_TESTS=$(1) \
 	-C cmake.define.STRIDEWISE_WERROR=$(WERROR) -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	&& cp $(BUILD)/generated/_operators.pyi python/stridewise/
+
+# The tests' CUDA devices are those of a stand-in for the driver, which the build includes. Each
+# worker takes a run of neighbouring tests, so that two seldom compile the same kernel at once.
+PYTEST = STRIDEWISE_CUDA_LIBRARY_PATH=$(abspath $(BUILD))/stand_in $(BIN)/python -m pytest -q \
+	--numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo build test test-full bench lint format docs clean
 .NOTPARALLEL:
@@ -40,10 +49,10 @@ build: $(ENV)/.ready $(ENV)/.ready-tests $(if $(TORCH),$(ENV)/.ready-torch)
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
 	diff -u docs/operators.md $(BUILD)/generated/operators.md  # if they differ: make docs
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
 
 test-full: build
-	$(BIN)/python -m pytest -q tests/python/test_table.py --full
+	$(PYTEST) tests/python/test_table.py --full $(addprefix --device ,$(DEVICES))
 
 bench: build
 	$(BIN)/stridewise bench

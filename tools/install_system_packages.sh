@@ -24,6 +24,10 @@ os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || missing+=(p
       need_header gtest/gtest-message.h libgtest-dev
       need_header benchmark/benchmark.h libbenchmark-dev
       need_command pkg-config pkg-config
+      # PoCL runs the OpenCL kernels on the CPU, and Oclgrind looks for races in them.
+      compgen -G '/etc/OpenCL/vendors/pocl*.icd' >/dev/null || missing+=(pocl-opencl-icd)
+      need_header CL/cl.h ocl-icd-opencl-dev
+      need_command oclgrind oclgrind
       ;;
     lint)
       need_command clang-tidy clang-tidy
