@@ -145,6 +145,7 @@ sw_status sw_plan_create(const char* op, const sw_argument* arguments, size_t co
       auto result = std::make_unique<sw_plan>();
       result->tensor_slots = collect(call, required(arguments, count, "arguments"));
       result->plan = cached_plan(call);
+      result->plan->load();
       result->bindings = call.bindings;
       result->element_strides.reserve(call.slots());
       for (int slot = 0; slot < call.slots(); ++slot) {
@@ -216,7 +217,9 @@ const char* sw_operator_name(size_t index) {
 
 const char* sw_device_name(size_t index) {
   const char* name = nullptr;
-  guarded([&] { name = index < devices().size() ? devices()[index]->name().c_str() : nullptr; });
+  guarded([&] {
+    if (const Backend* device = device_at(index)) name = device->name().c_str();
+  });
   return name;
 }
 

@@ -4,6 +4,8 @@
 #include <bit>
 #include <vector>
 
+#include "api/streams.h"
+
 namespace stridewise {
 namespace {
 
@@ -81,12 +83,13 @@ std::shared_ptr<const Plan> cached_plan(const Call& call) {
 void run_with_own_workspace(const Plan& plan, const Bindings& bindings, void* stream) {
   const int64_t bytes = plan.workspace_bytes();
   if (bytes == 0) return plan.run(bindings, nullptr, 0, stream);
-  if (bytes > kKeptWorkspaceBytes) {
-    return plan.run(bindings, allocate(plan.device(), bytes).get(), bytes, stream);
+  // An accelerator's allocator is a cache already, and one that knows about streams.
+  if (bytes > kKeptWorkspaceBytes || plan.device().accelerator() != nullptr) {
+    return plan.run(bindings, allocate_on(plan.device(), bytes, stream).get(), bytes, stream);
   }
   thread_local Memory kept;
   thread_local int64_t kept_bytes = 0;
-  if (bytes > kept_bytes || kept.get_deleter().backend != &plan.device()) {
+  if (bytes > kept_bytes) {
     // In powers of two, so that a growing sequence does not reallocate for every token.
     const auto capacity = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
     kept = allocate(plan.device(), capacity);

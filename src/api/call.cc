@@ -133,7 +133,7 @@ void Call::complete() {
       set_number(slot, *parameter.fallback);
     }
   }
-  if (device == nullptr) device = devices()[0];
+  if (device == nullptr) device = &host();
 }
 
 }  // namespace stridewise

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "api/runtime.h"
+#include "core/accelerator.h"
 
 namespace stridewise {
 namespace {
@@ -18,13 +19,20 @@ DLDevice to_dlpack(const Backend& device) {
 
 DLTensor to_dlpack(const Layout& layout, const Dims& strides, const Backend& device, void* data) {
   const int dtype = static_cast<int>(layout.dtype);
-  return {data,
+  NativeMemory memory{data};
+  if (device.id().type != kDLCPU && data != nullptr) {
+    // The address of a tensor without elements need not lie in any buffer.
+    memory = layout.count() == 0
+                 ? NativeMemory{}
+                 : device.accelerator()->native_memory(static_cast<std::byte*>(data));
+  }
+  return {memory.handle,
           to_dlpack(device),
           layout.rank(),
           {kCodes[dtype], static_cast<uint8_t>(kDTypeSizes[dtype] * 8), 1},
           const_cast<int64_t*>(layout.shape.begin()),
           const_cast<int64_t*>(strides.begin()),
-          0};
+          static_cast<uint64_t>(memory.offset_bytes)};
 }
 
 const Backend& from_dlpack(DLDevice device) {
@@ -47,7 +55,11 @@ TensorRef from_dlpack(const DLTensor& tensor) {
   TensorRef result;
   result.device = &from_dlpack(tensor.device);
   if (tensor.data != nullptr) {
-    result.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+    const Accelerator* accelerator =
+        tensor.device.device_type == kDLCPU ? nullptr : result.device->accelerator();
+    result.data = accelerator == nullptr ? static_cast<std::byte*>(tensor.data)
+                                         : accelerator->address_of(tensor.data);
+    result.data += tensor.byte_offset;
   }
   Layout& layout = result.layout;
   layout.dtype = from_dlpack(tensor.dtype);

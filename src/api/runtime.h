@@ -1,7 +1,6 @@
 // Devices and process-wide settings.
 #pragma once
 
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,10 +9,21 @@
 
 namespace stridewise {
 
-// The CPU comes first.
-std::span<const Backend* const> devices();
+// Devices are never destroyed. A driver is opened when one of its devices is first asked for.
+const Backend& host();
+// "cuda" and "opencl" stand for index 0.
 const Backend& device_named(std::string_view name);
 const Backend& device_with_id(DeviceId id);
+// As device_named, for a caller that gives the device no work.
+const Backend& inspect_device(std::string_view name);
+// The CPU, then OpenCL's devices, then CUDA's; null past the end. Opens the drivers up to `index`.
+const Backend* device_at(size_t index);
+// Opens every driver.
+std::vector<const Backend*> devices();
+// Those that device_named or device_with_id has given out. Opens no driver.
+std::vector<const Backend*> used_accelerators();
+// The product, as its driver names it.
+std::string describe_device(const Backend& device);
 
 // What new plans are made with.
 Settings current_settings();

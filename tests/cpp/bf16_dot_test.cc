@@ -106,7 +106,7 @@ struct Matrix {
   uint16_t& at(int64_t row, int64_t column) {
     return bits[(row * layout.strides_bytes[0] + column * layout.strides_bytes[1]) / 2];
   }
-  TensorRef tensor() { return {layout, reinterpret_cast<std::byte*>(bits.data()), devices()[0]}; }
+  TensorRef tensor() { return {layout, reinterpret_cast<std::byte*>(bits.data()), &host()}; }
 
   Layout layout;
   std::vector<uint16_t> bits;
@@ -168,7 +168,7 @@ TEST_P(Bf16Dot, IsExactOnSmallIntegers) {
     if (biased) call.set_tensor(call.op.slot("bias"), bias.tensor());
     call.set_dtype(call.op.slot("out_dtype"), dtype);
     const TensorRef wide{dense_layout(DType::F32, {rows, columns}),
-                         reinterpret_cast<std::byte*>(wide_out.data()), devices()[0]};
+                         reinterpret_cast<std::byte*>(wide_out.data()), &host()};
     call.set_tensor(call.op.slot("out"), dtype == DType::F32 ? wide : narrow_out.tensor());
     call.complete();
     const Plan plan(call);

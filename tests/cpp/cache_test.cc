@@ -13,7 +13,7 @@ namespace {
 
 Call addition(const Layout& input, double other = 1, std::byte* data = nullptr) {
   Call call(operator_named("add"));
-  call.set_tensor(call.op.slot("input"), {input, data, devices()[0]});
+  call.set_tensor(call.op.slot("input"), {input, data, &host()});
   call.set_number(call.op.slot("other"), Number::of_real(other));
   call.set_number(call.op.slot("alpha"), Number::of_real(other));
   call.complete();
@@ -46,7 +46,7 @@ TEST(PlanCache, StructureAndSettingsAreInTheKey) {
   }
   for (const int axis : {0, 1}) {
     Call& call = calls.emplace_back(operator_named("softmax"));
-    call.set_tensor(call.op.slot("input"), {layout, nullptr, devices()[0]});
+    call.set_tensor(call.op.slot("input"), {layout, nullptr, &host()});
     call.set_number(call.op.slot("dim"), Number::of_integer(axis));
     call.complete();
   }
