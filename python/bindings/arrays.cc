@@ -3,7 +3,9 @@
 #include <nanobind/stl/string_view.h>
 
 #include "api/dlpack.h"
+#include "api/runtime.h"
 #include "bindings/dlpack_abi.h"
+#include "bindings/streams.h"
 
 namespace stridewise::python {
 namespace {
@@ -26,19 +28,20 @@ void delete_export(Managed* managed) {
 template <class Managed>
 nb::object make_capsule(const Tensor& tensor, Managed managed) {
   const TensorRef& ref = tensor.ref;
-  auto* result = new Export<Managed>{managed, tensor, element_strides(ref.layout)};
+  auto result = std::make_unique<Export<Managed>>(
+      Export<Managed>{managed, tensor, element_strides(ref.layout)});
   result->managed.tensor =
       to_dlpack(result->tensor.ref.layout, result->strides, *ref.device, ref.data);
-  result->managed.context = result;
+  result->managed.context = result.get();
   result->managed.deleter = delete_export<Managed>;
   PyObject* capsule = PyCapsule_New(&result->managed, Managed::kCapsule, [](PyObject* self) {
     // A consumer renames the capsule when it takes the tensor over.
     if (PyCapsule_IsValid(self, Managed::kCapsule) == 0) return;
     delete_export(static_cast<Managed*>(PyCapsule_GetPointer(self, Managed::kCapsule)));
   });
-  if (capsule != nullptr) return nb::steal(capsule);
-  delete result;
-  throw nb::python_error();
+  if (capsule == nullptr) throw nb::python_error();
+  static_cast<void>(result.release());
+  return nb::steal(capsule);
 }
 
 template <class Managed>
@@ -47,10 +50,24 @@ Managed* content_of(nb::handle capsule) {
   return static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kCapsule));
 }
 
+// None stands for CUDA's default stream, and is all that producers on other devices take.
+nb::object stream_for_producer(nb::handle producer) {
+  if (!has_entered_a_stream() || !nb::hasattr(producer, "__dlpack_device__")) return nb::none();
+  const nb::object id = producer.attr("__dlpack_device__")();
+  const Backend& device = device_with_id(
+      {static_cast<int32_t>(nb::int_(id[0])), static_cast<int32_t>(nb::int_(id[1]))});
+  void* stream = device.id().type == kDLCUDA ? current_stream(device).handle() : nullptr;
+  return stream == nullptr ? nb::none() : nb::object(nb::int_(reinterpret_cast<uintptr_t>(stream)));
+}
+
 }  // namespace
 
 Tensor new_tensor(const Layout& layout, const Backend& device) {
-  auto memory = std::make_unique<Memory>(allocate(device, byte_range(layout).end));
+  const int64_t bytes = byte_range(layout).end;
+  auto memory = std::make_unique<Memory>(
+      device.accelerator() == nullptr ? allocate(device, bytes) : on_device(device, [&] {
+        return allocate_on(device, bytes, current_stream(device).handle());
+      }));
   Tensor tensor{
       {layout, memory->get(), &device},
       nb::capsule(memory.get(), [](void* held) noexcept { delete static_cast<Memory*>(held); })};
@@ -58,19 +75,26 @@ Tensor new_tensor(const Layout& layout, const Backend& device) {
   return tensor;
 }
 
-// The capsule is not consumed, so it still frees the tensor when it goes.
 nb::object import_dlpack(nb::handle producer, TensorRef& ref) {
   const nb::object method = producer.attr("__dlpack__");
+  const nb::object stream = stream_for_producer(producer);
   nb::object capsule;
   try {
-    capsule = method(nb::arg("max_version") = nb::make_tuple(1, 0));
+    capsule = method(nb::arg("stream") = stream, nb::arg("max_version") = nb::make_tuple(1, 0));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    capsule = method();  // a producer from before DLPack 1.0
+    // A producer from before DLPack 1.0.
+    capsule = stream.is_none() ? method() : method(nb::arg("stream") = stream);
   }
+  read_capsule(capsule, ref);
+  return capsule;
+}
+
+// The capsule is not consumed, so it still frees the tensor when it goes.
+void read_capsule(nb::handle capsule, TensorRef& ref) {
   if (const auto* legacy = content_of<LegacyManagedTensor>(capsule)) {
     ref = from_dlpack(legacy->tensor);
-    return capsule;
+    return;
   }
   const auto* managed = content_of<ManagedTensor>(capsule);
   if (managed == nullptr || managed->version.major != 1) {
@@ -78,14 +102,42 @@ nb::object import_dlpack(nb::handle producer, TensorRef& ref) {
   }
   ref = from_dlpack(managed->tensor);
   ref.read_only = (managed->flags & ManagedTensor::kReadOnly) != 0;
-  return capsule;
 }
 
-nb::object export_dlpack(const Tensor& tensor, bool versioned) {
-  const uint64_t flags = tensor.ref.read_only ? ManagedTensor::kReadOnly : 0;
+nb::object export_dlpack(const Tensor& tensor, bool versioned, bool copied) {
+  const bool read_only = tensor.ref.read_only;
+  const uint64_t flags =
+      (read_only ? ManagedTensor::kReadOnly : 0) | (copied ? ManagedTensor::kCopied : 0);
   if (versioned) return make_capsule(tensor, ManagedTensor{{1, 0}, nullptr, nullptr, flags, {}});
-  if (flags != 0) throw nb::buffer_error("a read-only tensor needs DLPack 1.0 or later");
+  if (read_only) throw nb::buffer_error("a read-only tensor needs DLPack 1.0 or later");
   return make_capsule(tensor, LegacyManagedTensor{});
+}
+
+void order_for_consumer(const TensorRef& ref, nb::handle stream) {
+  const Backend& device = *ref.device;
+  const Accelerator* accelerator = device.accelerator();
+  if (accelerator == nullptr) return;
+  intptr_t number = kLegacyDefaultStream;
+  if (!stream.is_none() && !nb::try_cast(stream, number, /*convert=*/false)) {
+    fail(ErrorKind::Type, "stream: expected an integer or None, got ",
+         Py_TYPE(stream.ptr())->tp_name);
+  }
+  if (number == kNoOrdering) return;
+  const bool is_cuda = device.id().type == kDLCUDA;
+  if (is_cuda ? number <= 0 : !stream.is_none()) {
+    fail(ErrorKind::Value, "stream: expected ", is_cuda ? "a stream, 1, 2, " : "", "-1 or None on ",
+         device.name(), ", got ", number);
+  }
+  const nb::gil_scoped_release released;
+  void* ours = current_stream(device).handle();
+  // DLPack has no way to name an OpenCL queue, so the work has to be done.
+  if (!is_cuda) return accelerator->synchronize(ours);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has the handle as an integer
+  void* theirs = number == kLegacyDefaultStream ? nullptr : reinterpret_cast<void*>(number);
+  wait_for_stream(device, theirs, ours);
+  // Another thread may free the tensor. The legacy stream waits for every thread's default stream.
+  if (number == kPerThreadDefaultStream) theirs = nullptr;
+  if (ref.layout.count() > 0) accelerator->note_use(ref.data, theirs);
 }
 
 bool is_tensor(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }

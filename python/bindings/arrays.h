@@ -20,6 +20,7 @@ struct Tensor {
   nb::object owner;  // keeps the memory alive
 };
 
+// On an accelerator, for work on the current stream.
 Tensor new_tensor(const Layout& layout, const Backend& device);
 
 // Describes `object` without copying it; nothing if it is no tensor. The memory lives as long as
@@ -31,6 +32,12 @@ nb::object allocate_tensor(Flavour flavour, const Layout& layout, const Backend&
                            std::byte*& data);
 // From a name, a NumPy dtype or a PyTorch dtype.
 std::optional<DType> import_dtype(nb::handle object);
+
+inline nb::tuple tuple_of(const Dims& dims) {
+  nb::list items;
+  for (const int64_t value : dims) items.append(value);
+  return nb::tuple(items);
+}
 
 // --- NumPy
 
@@ -50,11 +57,21 @@ bool is_torch_tensor(nb::handle object);
 void import_torch(nb::handle tensor, TensorRef& ref, nb::object& keeper);
 nb::object allocate_torch(const Layout& layout, const Backend& device, std::byte*& data);
 void raise_torch_version(nb::handle tensor);
+// PyTorch's current stream on a CUDA device, and whether it is recording a graph.
+void* torch_stream(const Backend& device);
+bool is_torch_capturing();
+// What an sw.Tensor over `tensor` has to hold. On CUDA, this orders the current stream after
+// PyTorch's, and PyTorch's after that one when the result goes.
+nb::object borrow_from_torch(nb::handle tensor, const Backend& device);
 
 // --- DLPack
 
-// Returns the capsule that keeps the memory alive.
+// Returns the capsule that keeps the memory alive. The producer orders the current stream after its
+// own work.
 nb::object import_dlpack(nb::handle producer, TensorRef& ref);
-nb::object export_dlpack(const Tensor& tensor, bool versioned);
+void read_capsule(nb::handle capsule, TensorRef& ref);
+nb::object export_dlpack(const Tensor& tensor, bool versioned, bool copied = false);
+// Makes the work on the current stream precede that of a consumer who passed `stream`.
+void order_for_consumer(const TensorRef& ref, nb::handle stream);
 
 }  // namespace stridewise::python

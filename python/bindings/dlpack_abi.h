@@ -8,6 +8,11 @@
 
 namespace stridewise::python {
 
+// Values of __dlpack__'s `stream`. The last two are also CUDA's own handles of those streams.
+inline constexpr intptr_t kNoOrdering = -1;
+inline constexpr intptr_t kLegacyDefaultStream = 1;
+inline constexpr intptr_t kPerThreadDefaultStream = 2;
+
 struct DLPackVersion {
   uint32_t major;
   uint32_t minor;
@@ -24,6 +29,7 @@ struct LegacyManagedTensor {
 struct ManagedTensor {
   static constexpr const char* kCapsule = "dltensor_versioned";
   static constexpr uint64_t kReadOnly = 1;
+  static constexpr uint64_t kCopied = 2;
 
   DLPackVersion version;
   void* context;
@@ -42,7 +48,7 @@ struct ExchangeTable {
   void* export_managed;
   int (*import_managed)(ManagedTensor* tensor, void** object);
   int (*describe)(void* object, DLTensor* tensor);
-  void* current_stream;
+  int (*current_stream)(DLDeviceType type, int32_t index, void** stream);
 };
 
 }  // namespace stridewise::python

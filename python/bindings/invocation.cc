@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "api/cache.h"
+#include "bindings/streams.h"
 
 namespace stridewise::python {
 namespace {
@@ -134,11 +135,45 @@ void Invocation::set(int slot, nb::handle value) {
   if (const auto flavour =
           naming_errors(name, [&] { return import_tensor(value, tensor, keepers_[slot]); })) {
     flavour_ = std::max(flavour_, *flavour);
+    all_from_torch_ &= *flavour == Flavour::PyTorch;
     return call_.set_tensor(slot, tensor);
   }
   const nb::object plain = PyFloat_Check(value.ptr()) ? nb::float_(PyFloat_AS_DOUBLE(value.ptr()))
                                                       : numpy_scalar_value(value);
   if (!plain.is_valid() || !set_number(slot, plain)) call_.refuse(slot, name_of_type(value));
+}
+
+// The outputs that were allocated for this run are of its stream already.
+void Invocation::note_uses(void* stream) const {
+  for (int slot = 0; slot < call_.slots(); ++slot) {
+    const Argument& argument = call_.arguments[slot];
+    if (argument.kind != Argument::Kind::Tensor || argument.layout.count() == 0) continue;
+    call_.device->accelerator()->note_use(call_.bindings.data[slot], stream);
+  }
+}
+
+void Invocation::run_on_accelerator(const Plan& plan) {
+  const Backend& device = plan.device();
+  void* ours = current_stream(device).handle();
+  if (flavour_ != Flavour::PyTorch) {
+    const nb::gil_scoped_release released;
+    note_uses(ours);
+    return run_with_own_workspace(plan, call_.bindings, ours);
+  }
+  void* theirs = torch_stream(device);
+  const int64_t bytes = plan.workspace_bytes();
+  std::byte* workspace = nullptr;
+  const nb::object held = bytes == 0
+                              ? nb::object()
+                              : allocate_torch(dense_layout(DType::U8, {bytes}), device, workspace);
+  // Operands that are not PyTorch's belong to our current stream. A graph cannot wait for work
+  // outside it, and PyTorch synchronises the device before it records one.
+  const bool bridged = !all_from_torch_ && theirs != ours && !is_torch_capturing();
+  const nb::gil_scoped_release released;
+  if (bridged) wait_for_stream(device, theirs, ours);
+  note_uses(theirs);
+  plan.run(call_.bindings, workspace, bytes, theirs);
+  if (bridged) wait_for_stream(device, ours, theirs);
 }
 
 nb::object Invocation::run(const Plan& plan) {
@@ -148,7 +183,9 @@ nb::object Invocation::run(const Plan& plan) {
     outputs_[slot] = allocate_tensor(flavour_, plan.argument(slot).layout, plan.device(),
                                      call_.bindings.data[slot]);
   }
-  {
+  if (plan.device().accelerator() != nullptr) {
+    run_on_accelerator(plan);
+  } else {
     std::optional<nb::gil_scoped_release> released;
     if (plan.largest_count() >= kLongRunElements) released.emplace();
     run_with_own_workspace(plan, call_.bindings, nullptr);
@@ -166,7 +203,8 @@ nb::object Invocation::run(const Plan& plan) {
 
 nb::object invoke(const Given& given) {
   Invocation invocation(given);
-  return invocation.run(*cached_plan(invocation.call()));
+  const Call& call = invocation.call();
+  return invocation.run(*on_device(*call.device, [&] { return cached_plan(call); }));
 }
 
 }  // namespace stridewise::python

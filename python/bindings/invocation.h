@@ -35,9 +35,12 @@ class Invocation {
   void set(int slot, nb::handle value);
   bool set_number(int slot, nb::handle value);
   void set_integers(int slot, nb::handle sequence);
+  void run_on_accelerator(const Plan& plan);
+  void note_uses(void* stream) const;
 
   Call call_;
   Flavour flavour_ = Flavour::NumPy;
+  bool all_from_torch_ = true;
   int first_output_ = 0;
   std::array<nb::object, kMaxParameters> outputs_;
   std::array<nb::object, kMaxParameters> keepers_;

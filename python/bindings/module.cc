@@ -2,13 +2,18 @@
 
 #include "bindings/module.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <filesystem>
+
 #include "api/runtime.h"
+#include "api/streams.h"
 #include "backends/cpu/backend.h"
+#include "backends/cuda/discovery.h"
 #include "bindings/arrays.h"
 
 namespace stridewise::python {
@@ -24,16 +29,71 @@ std::vector<std::string> device_names() {
 
 // Every back end has every engine, and so every operator.
 std::vector<std::string> operator_names(const std::optional<std::string>& device) {
-  if (device) device_named(*device);
+  if (device) inspect_device(*device);
   std::vector<std::string> names;
   for (const Operator& op : operators()) names.push_back(op.name);
   return names;
 }
 
-void bind_settings(nb::module_& module) {
-  module.def("devices", device_names, "The names of the available devices.");
-  module.def("operators", operator_names, "device"_a = nb::none(),
+// The named device if it is an accelerator; without a name, every one that has been used.
+std::vector<const Accelerator*> accelerators(const std::optional<std::string>& name) {
+  std::vector<const Accelerator*> chosen;
+  for (const Backend* device : name ? std::vector{&device_named(*name)} : used_accelerators()) {
+    if (device->accelerator() != nullptr) chosen.push_back(device->accelerator());
+  }
+  return chosen;
+}
+
+void synchronize(const std::optional<std::string>& device) {
+  for (const Accelerator* accelerator : accelerators(device)) accelerator->synchronize_all();
+}
+
+void empty_cache(const std::optional<std::string>& device) {
+  for (const Accelerator* accelerator : accelerators(device)) accelerator->empty_cache();
+}
+
+std::map<std::string, int64_t> memory_use(std::string_view device) {
+  const Accelerator* accelerator = inspect_device(device).accelerator();
+  const MemoryUse use = accelerator == nullptr ? MemoryUse{} : accelerator->memory_use();
+  return {{"allocated_bytes", use.allocated_bytes},
+          {"cached_bytes", use.cached_bytes},
+          {"total_bytes", use.total_bytes}};
+}
+
+// pip puts NVRTC and cuBLASLt under a folder "nvidia", where the system's loader does not look.
+void add_nvidia_packages() {
+  const nb::module_ os = nb::module_::import_("os");
+  for (const nb::handle entry : nb::module_::import_("sys").attr("path")) {
+    if (!nb::isinstance<nb::str>(entry)) continue;
+    const nb::bytes encoded(os.attr("fsencode")(entry));
+    std::error_code error;
+    const std::filesystem::path folder =
+        std::filesystem::absolute(encoded.size() == 0 ? "." : encoded.c_str(), error);
+    if (!error && is_directory(folder / "nvidia", error)) cuda::add_package_folder(folder);
+  }
+}
+
+void bind_devices(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> released;
+  module.def("devices", device_names, released, "The names of the available devices.");
+  module.def("operators", operator_names, "device"_a = nb::none(), released,
              "The operators' names; with a device, those that run on it.");
+  module.def(
+      "describe_device",
+      [](std::string_view device) { return describe_device(inspect_device(device)); }, "device"_a,
+      released, "The product, as its driver names it; for the CPU, its settings.");
+  module.def("synchronize", synchronize, "device"_a = nb::none(), released,
+             "Waits for all work on the device, by default on every one that has been used, and "
+             "raises the first error that a kernel has found.");
+  module.def("empty_cache", empty_cache, "device"_a = nb::none(), released,
+             "Returns the memory that is kept for reuse to the device, by default to every one "
+             "that has been used.");
+  module.def("memory_use", memory_use, "device"_a, released,
+             "An accelerator's allocated_bytes, cached_bytes and total_bytes. The CPU's memory is "
+             "not counted: all three are 0.");
+}
+
+void bind_settings(nb::module_& module) {
   module.def("set_num_threads", set_num_threads, "n"_a, "The most threads that later plans use.");
   module.def(
       "get_num_threads", [] { return current_settings().threads; },
@@ -79,7 +139,10 @@ NB_MODULE(_core, module) {
   });
   module.attr("__version__") = STRIDEWISE_VERSION;
   python::initialise_numpy();
+  python::add_nvidia_packages();
+  python::bind_devices(module);
   python::bind_settings(module);
+  python::bind_streams(module);
   python::bind_tensor(module);
   python::bind_plan(module);
   python::bind_operators(module);

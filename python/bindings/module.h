@@ -9,6 +9,7 @@ namespace stridewise::python {
 
 void bind_operators(nanobind::module_& module);
 void bind_plan(nanobind::module_& module);
+void bind_streams(nanobind::module_& module);
 void bind_tensor(nanobind::module_& module);
 
 // Raises the Python exception for `error`.

@@ -80,7 +80,7 @@ void import_numpy(nb::handle object, TensorRef& ref) {
   ref.layout.shape = {shape, shape + rank};
   ref.layout.strides_bytes = {strides, strides + rank};
   ref.data = static_cast<std::byte*>(PyArray_DATA(array));
-  ref.device = devices()[0];
+  ref.device = &host();
   ref.read_only = !PyArray_ISWRITEABLE(array);
 }
 

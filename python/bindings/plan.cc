@@ -1,12 +1,14 @@
 // sw.plan and sw.Plan.
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <vector>
 
 #include "api/cache.h"
 #include "bindings/invocation.h"
 #include "bindings/module.h"
+#include "bindings/streams.h"
 
 namespace stridewise::python {
 namespace {
@@ -59,7 +61,11 @@ PythonPlan make_plan(const Operator& op, const nb::args& arguments, const nb::kw
   given.add_positional(items_of(arguments));
   for (const auto [name, value] : keywords) given.add_keyword(name, value);
   const Invocation invocation(given);
-  PythonPlan result{cached_plan(invocation.call()), {}, {}, nb::borrow(given.inplace)};
+  PythonPlan result{nullptr, {}, {}, nb::borrow(given.inplace)};
+  on_device(*invocation.call().device, [&] {
+    result.plan = cached_plan(invocation.call());
+    result.plan->load();
+  });
   for (int slot = 0; slot < invocation.call().slots(); ++slot) {
     const nb::handle value = given.values[slot];
     if (result.plan->argument(slot).kind == Argument::Kind::Tensor) {
@@ -88,6 +94,9 @@ void bind_plan(nb::module_& module) {
       .def(
           "explain", [](const PythonPlan& self) { return self.plan->explain(); },
           "The steps: merged axes, kernels, tiles, threads and formulas.")
+      .def(
+          "sources", [](const PythonPlan& self) { return self.plan->sources(/*all=*/true); },
+          "The source of every generated kernel that a run could need. The CPU has none.")
       .def_prop_ro(
           "workspace_bytes", [](const PythonPlan& self) { return self.plan->workspace_bytes(); },
           "The memory that a run needs besides its operands.")
@@ -101,7 +110,8 @@ void bind_plan(nb::module_& module) {
         const Operator& op = operator_named(name);
         return naming_errors(op.name.c_str(), [&] { return make_plan(op, arguments, keywords); });
       },
-      "A reusable plan for the named operator and these arguments. Nothing is computed.");
+      "A reusable plan for the named operator and these arguments. Its kernels are compiled; "
+      "nothing is computed.");
 }
 
 }  // namespace stridewise::python

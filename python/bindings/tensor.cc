@@ -7,18 +7,13 @@
 #include "api/runtime.h"
 #include "bindings/invocation.h"
 #include "bindings/module.h"
+#include "bindings/streams.h"
 #include "ops/rules.h"
 
 namespace stridewise::python {
 namespace {
 
 using namespace nb::literals;  // NOLINT(google-build-using-namespace)
-
-nb::tuple tuple_of(const Dims& dims) {
-  nb::list items;
-  for (const int64_t value : dims) items.append(value);
-  return nb::tuple(items);
-}
 
 int64_t index_of(nb::handle value) {
   const Py_ssize_t index = PyNumber_AsSsize_t(value.ptr(), PyExc_ValueError);
@@ -145,22 +140,87 @@ Tensor reshape(const Tensor& tensor, const nb::args& arguments) {
   return view;
 }
 
+// Strides and the offset count units of `unit_bytes`.
+Tensor view_within(const Tensor& tensor, DType dtype, nb::handle shape, nb::handle strides,
+                   nb::handle offset, int64_t unit_bytes) {
+  const auto in_bytes = [&](int64_t units) {
+    constexpr int64_t kFar = int64_t{1} << 56;
+    if (units >= -kFar && units <= kFar) return units * unit_bytes;
+    fail(ErrorKind::Value, "expected offsets within 2^56 bytes, got ", units);
+  };
+  Tensor view = tensor;
+  Layout& layout = view.ref.layout;
+  layout = {dtype, dims_of(shape), dims_of(strides)};
+  if (layout.strides_bytes.size() != layout.rank()) {
+    fail(ErrorKind::Value, "expected a stride for each axis of ", layout.shape, ", got ",
+         layout.strides_bytes);
+  }
+  for (int64_t& stride : layout.strides_bytes) stride = in_bytes(stride);
+  const int64_t offset_bytes = in_bytes(index_of(offset));
+  check_layout(layout);
+  if (layout.count() == 0) return view;
+  const ByteRange span = byte_range(tensor.ref.layout);
+  const ByteRange reach = byte_range(layout);
+  if (offset_bytes + reach.begin < span.begin || offset_bytes + reach.end > span.end) {
+    fail(ErrorKind::Value, "expected a view within the tensor's bytes [", span.begin, ", ",
+         span.end, "), got [", offset_bytes + reach.begin, ", ", offset_bytes + reach.end, ")");
+  }
+  view.ref.data += offset_bytes;
+  return view;
+}
+
+Tensor as_strided(const Tensor& tensor, nb::handle shape, nb::handle strides, nb::handle offset) {
+  const DType dtype = tensor.ref.layout.dtype;
+  return naming_errors("as_strided", [&] {
+    return view_within(tensor, dtype, shape, strides, offset, size_of(dtype));
+  });
+}
+
+Tensor view_bytes(const Tensor& tensor, nb::handle dtype, nb::handle shape, nb::handle strides,
+                  nb::handle offset) {
+  return naming_errors("view_bytes", [&] {
+    return view_within(tensor, required_dtype(dtype), shape, strides, offset, 1);
+  });
+}
+
+// Between the host and an accelerator, on the latter's current stream. Both tensors are dense.
+void copy_across(const TensorRef& to, const TensorRef& from) {
+  const bool upwards = from.device == &host();
+  const Backend& device = upwards ? *to.device : *from.device;
+  const Accelerator& accelerator = *device.accelerator();
+  const int64_t bytes = byte_range(to.layout).end;
+  const nb::gil_scoped_release released;
+  void* stream = current_stream(device).handle();
+  if (!upwards && bytes == 0) accelerator.synchronize(stream);
+  if (bytes == 0) return;
+  if (upwards) return accelerator.upload(to.data, from.data, bytes, stream);
+  accelerator.download(to.data, from.data, bytes, stream);
+}
+
+// A dense tensor keeps the order of its axes in memory. Any other is packed where it is.
+Tensor moved(const Tensor& tensor, const Backend& device) {
+  const TensorRef& ref = tensor.ref;
+  if (ref.device == &device) return tensor;
+  if (ref.device != &host() && &device != &host()) return moved(moved(tensor, host()), device);
+  const Layout dense = dense_layout_like(ref.layout.dtype, ref.layout);
+  if (ref.layout != dense) return moved(result_of("rearrange", tensor), device);
+  Tensor copy = new_tensor(dense, device);
+  copy_across(copy.ref, ref);
+  return copy;
+}
+
 bool names_a_dtype(nb::handle value) {
   if (!nb::isinstance<nb::str>(value)) return true;
   const std::string name = nb::cast<std::string>(value);
   return std::find(kDTypeNames.begin(), kDTypeNames.end(), name) != kDTypeNames.end();
 }
 
-void require_device(const Tensor& tensor, const std::string& name) {
-  if (&device_named(name) == tensor.ref.device) return;
-  fail(ErrorKind::Device, "cannot copy from ", tensor.ref.device->name(), " to ", name);
-}
-
 Tensor convert(const Tensor& tensor, nb::handle device, nb::handle dtype) {
   if (dtype.is_none() && !device.is_none() && names_a_dtype(device)) std::swap(device, dtype);
-  if (!device.is_none()) require_device(tensor, nb::str(device).c_str());
-  if (dtype.is_none() || required_dtype(dtype) == tensor.ref.layout.dtype) return tensor;
-  return result_of("cast", tensor, dtype);
+  const Backend& target =
+      device.is_none() ? *tensor.ref.device : open_device(nb::str(device).c_str());
+  const bool casts = !dtype.is_none() && required_dtype(dtype) != tensor.ref.layout.dtype;
+  return moved(casts ? result_of("cast", tensor, dtype) : tensor, target);
 }
 
 Tensor asarray(nb::handle value, const std::optional<std::string>& device) {
@@ -172,23 +232,43 @@ Tensor asarray(nb::handle value, const std::optional<std::string>& device) {
     import_tensor(source, tensor.ref, keeper);
     check_layout(tensor.ref.layout);
   });
-  // A PyTorch tensor can be given other memory later, so it is the storage that is held.
-  if (is_torch_tensor(source)) source = source.attr("untyped_storage")();
+  if (is_torch_tensor(source)) source = borrow_from_torch(source, *tensor.ref.device);
   tensor.owner = nb::make_tuple(source, keeper.is_valid() ? keeper : nb::none());
-  if (device) require_device(tensor, *device);
-  return tensor;
+  return device ? moved(tensor, open_device(*device)) : tensor;
 }
 
-nb::object to_numpy(nb::pointer_and_handle<Tensor> self) { return numpy_view(self.p->ref, self.h); }
+nb::object to_numpy(nb::pointer_and_handle<Tensor> self) {
+  if (self.p->ref.device == &host()) return numpy_view(self.p->ref, self.h);
+  const Tensor copy = moved(*self.p, host());
+  return numpy_view(copy.ref, copy.owner);
+}
 
-nb::object to_dlpack_capsule(const Tensor& self, nb::handle /*stream*/, nb::handle max_version,
+nb::object to_array(nb::pointer_and_handle<Tensor> self, nb::handle dtype, nb::handle copy) {
+  const Backend& device = *self.p->ref.device;
+  if (&device != &host() && !copy.is_none() && !nb::bool_(copy)) {
+    fail(ErrorKind::Value, "expected to be allowed a copy of a tensor on ", device.name(),
+         ", got copy=False");
+  }
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  if (copy.is_none() || &device != &host()) return numpy.attr("asarray")(to_numpy(self), dtype);
+  return numpy.attr("array")(to_numpy(self), dtype, "copy"_a = copy);
+}
+
+nb::object to_dlpack_capsule(const Tensor& self, nb::handle stream, nb::handle max_version,
                              nb::handle dl_device, std::optional<bool> copy) {
   const DeviceId id = self.ref.device->id();
-  if (!dl_device.is_none() && dims_of(dl_device) != Dims{id.type, id.index}) {
+  const bool moves = !dl_device.is_none() && dims_of(dl_device) != Dims{id.type, id.index};
+  if (moves && dims_of(dl_device) != Dims{kDLCPU, 0}) {
     throw nb::buffer_error("__dlpack__: the tensor is on another device");
   }
+  if (moves && !copy.value_or(true)) {
+    throw nb::buffer_error("__dlpack__: the tensor cannot reach the CPU with copy=False");
+  }
   const bool versioned = !max_version.is_none() && index_of(max_version[0]) >= 1;
-  return export_dlpack(copy.value_or(false) ? result_of("rearrange", self) : self, versioned);
+  const bool copies = moves || copy.value_or(false);
+  const Tensor given = moves ? moved(self, host()) : copies ? result_of("rearrange", self) : self;
+  order_for_consumer(given.ref, stream);
+  return export_dlpack(given, versioned, copies);
 }
 
 }  // namespace
@@ -199,6 +279,8 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro(
           "strides", [](const Tensor& self) { return tuple_of(element_strides(self.ref.layout)); },
           "In elements.")
+      .def_prop_ro("strides_bytes",
+                   [](const Tensor& self) { return tuple_of(self.ref.layout.strides_bytes); })
       .def_prop_ro("ndim", [](const Tensor& self) { return self.ref.layout.rank(); })
       .def_prop_ro(
           "dtype", [](const Tensor& self) { return numpy_dtype(self.ref.layout.dtype); },
@@ -213,22 +295,22 @@ void bind_tensor(nb::module_& module) {
       .def("permute", permute, "A view with the axes in this order.")
       .def("reshape", reshape,
            "A view if the strides allow one, else a copy. One extent may be -1.")
+      .def("as_strided", as_strided, "shape"_a, "strides"_a, "offset"_a = 0,
+           "A view of the memory that the tensor spans. The strides, which may be negative, and "
+           "the offset from its first element count elements.")
+      .def("view_bytes", view_bytes, "dtype"_a, "shape"_a, "strides_bytes"_a, "offset_bytes"_a = 0,
+           "As as_strided, in bytes and with any dtype. The view need not be aligned.")
       .def("to", convert, "device"_a.none() = nb::none(), "dtype"_a.none() = nb::none(),
            "The tensor on a device, in a dtype, or both. It is copied only if it has to be.")
-      .def("numpy", to_numpy, "A NumPy array that shares the memory.")
+      .def("numpy", to_numpy,
+           "A NumPy array: on the CPU one that shares the memory, and otherwise a copy, which "
+           "waits for the current stream.")
       .def(
           "item", [](nb::pointer_and_handle<Tensor> self) { return to_numpy(self).attr("item")(); },
           "The only element, as a Python number.")
       .def("__bool__",
            [](nb::pointer_and_handle<Tensor> self) { return nb::bool_(to_numpy(self)); })
-      .def(
-          "__array__",
-          [](nb::pointer_and_handle<Tensor> self, nb::handle dtype, nb::handle copy) {
-            const nb::module_ numpy = nb::module_::import_("numpy");
-            if (copy.is_none()) return numpy.attr("asarray")(to_numpy(self), dtype);
-            return numpy.attr("array")(to_numpy(self), dtype, "copy"_a = copy);
-          },
-          "dtype"_a.none() = nb::none(), "copy"_a.none() = nb::none())
+      .def("__array__", to_array, "dtype"_a.none() = nb::none(), "copy"_a.none() = nb::none())
       .def("__dlpack__", to_dlpack_capsule, nb::kw_only(), "stream"_a.none() = nb::none(),
            "max_version"_a.none() = nb::none(), "dl_device"_a.none() = nb::none(),
            "copy"_a.none() = nb::none())
@@ -240,13 +322,14 @@ void bind_tensor(nb::module_& module) {
         return text("<stridewise.Tensor ", self.ref.layout, " on ", self.ref.device->name(), ">");
       });
   module.def("asarray", asarray, "x"_a, "device"_a = nb::none(),
-             "x as an sw.Tensor that shares its memory. Lists and numbers go through NumPy.");
+             "x as an sw.Tensor that shares its memory, or as a copy on another device. Lists "
+             "and numbers go through NumPy.");
   module.def(
       "empty",
       [](nb::handle shape, nb::handle dtype, const std::optional<std::string>& device) {
         return naming_errors("empty", [&] {
           return new_tensor(dense_layout(required_dtype(dtype), dims_of(shape)),
-                            device ? device_named(*device) : *devices()[0]);
+                            device ? open_device(*device) : host());
         });
       },
       "shape"_a, "dtype"_a = "float32", "device"_a = nb::none(),

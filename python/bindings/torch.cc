@@ -3,6 +3,7 @@
 #include "api/dlpack.h"
 #include "bindings/arrays.h"
 #include "bindings/dlpack_abi.h"
+#include "bindings/streams.h"
 
 namespace stridewise::python {
 namespace {
@@ -40,12 +41,43 @@ const Torch* find_torch() {
   return &torch;
 }
 
+void* pointer_of(nb::handle integer) {
+  void* pointer = PyLong_AsVoidPtr(integer.ptr());
+  if (pointer == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return pointer;
+}
+
 // A result that PyTorch owns. It holds no Python object, so freeing it needs no GIL.
 struct Result {
   ManagedTensor managed;
   Layout layout;
   Dims strides;
   Memory memory;
+};
+
+// PyTorch's allocator knows its streams, and keeps the memory of a captured graph apart.
+nb::object allocate_with_torch(const Layout& layout, const Backend& device, std::byte*& data) {
+  nb::object tensor = torch.module.attr("empty_strided")(
+      tuple_of(layout.shape), tuple_of(element_strides(layout)),
+      nb::arg("dtype") = torch.module.attr(name_of(layout.dtype)),
+      nb::arg("device") = device.name().c_str());
+  data = static_cast<std::byte*>(pointer_of(tensor.attr("data_ptr")()));
+  return tensor;
+}
+
+// PyTorch reuses memory as soon as it is freed, after the work on its own stream only.
+struct Loan {
+  ~Loan() {
+    try {
+      wait_for_stream(*borrower.device, lender, borrower.handle());
+    } catch (const std::exception&) {
+      // The device is lost, which the next call on it reports.
+    }
+  }
+
+  nb::object storage;
+  void* lender;
+  Stream borrower;
 };
 
 }  // namespace
@@ -68,8 +100,9 @@ void import_torch(nb::handle tensor, TensorRef& ref, nb::object& keeper) {
   }
   try {
     if (torch.table == nullptr) {
-      keeper = import_dlpack(tensor.attr("detach")(), ref);
-      return;
+      // Unlike __dlpack__, this touches no stream and takes a tensor of any CUDA device.
+      keeper = torch.module.attr("to_dlpack")(tensor.attr("detach")());
+      return read_capsule(keeper, ref);
     }
     DLTensor described;
     if (torch.table->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
@@ -81,8 +114,9 @@ void import_torch(nb::handle tensor, TensorRef& ref, nb::object& keeper) {
   }
 }
 
-// torch.empty would cost as much as the whole of PyTorch's smallest call.
 nb::object allocate_torch(const Layout& layout, const Backend& device, std::byte*& data) {
+  if (device.accelerator() != nullptr) return allocate_with_torch(layout, device, data);
+  // On the CPU, torch.empty would cost as much as the whole of PyTorch's smallest call.
   if (torch.table == nullptr) {
     const Tensor tensor = new_tensor(layout, device);
     data = tensor.ref.data;
@@ -102,5 +136,31 @@ nb::object allocate_torch(const Layout& layout, const Backend& device, std::byte
 }
 
 void raise_torch_version(nb::handle tensor) { torch.increment_version(tensor); }
+
+void* torch_stream(const Backend& device) {
+  const int32_t index = device.id().index;
+  if (torch.table == nullptr || torch.table->current_stream == nullptr) {
+    return pointer_of(torch.module.attr("cuda").attr("current_stream")(index).attr("cuda_stream"));
+  }
+  void* stream = nullptr;
+  if (torch.table->current_stream(kDLCUDA, index, &stream) != 0) throw nb::python_error();
+  return stream;
+}
+
+bool is_torch_capturing() {
+  return torch.module.attr("cuda").attr("is_current_stream_capturing")().is(Py_True);
+}
+
+nb::object borrow_from_torch(nb::handle tensor, const Backend& device) {
+  // A PyTorch tensor can be given other memory later, so it is the storage that is held.
+  nb::object storage = tensor.attr("untyped_storage")();
+  if (device.accelerator() == nullptr) return storage;
+  void* theirs = torch_stream(device);
+  Stream ours = current_stream(device);
+  if (theirs == ours.handle()) return storage;
+  on_device(device, [&] { wait_for_stream(device, ours.handle(), theirs); });
+  return nb::capsule(new Loan{std::move(storage), theirs, std::move(ours)},
+                     [](void* loan) noexcept { delete static_cast<Loan*>(loan); });
+}
 
 }  // namespace stridewise::python

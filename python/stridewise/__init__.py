@@ -2,39 +2,53 @@
 
 from stridewise import _operators
 from stridewise._core import (
+    Event,
     Plan,
+    Stream,
     Tensor,
     __version__,
     asarray,
+    current_stream,
+    describe_device,
     devices,
     empty,
+    empty_cache,
     get_batch_invariant,
     get_instruction_set,
     get_num_threads,
     instruction_sets,
+    memory_use,
     operators,
     plan,
     set_batch_invariant,
     set_instruction_set,
     set_num_threads,
+    synchronize,
 )
 from stridewise._operators import *  # noqa: F403
 
 __all__ = [
+    "Event",
     "Plan",
+    "Stream",
     "Tensor",
     "__version__",
     "asarray",
+    "current_stream",
+    "describe_device",
     "devices",
     "empty",
+    "empty_cache",
     "get_batch_invariant",
     "get_instruction_set",
     "get_num_threads",
     "instruction_sets",
+    "memory_use",
     "operators",
     "plan",
     "set_batch_invariant",
     "set_instruction_set",
     "set_num_threads",
+    "synchronize",
 ]
 __all__ += _operators.__all__
