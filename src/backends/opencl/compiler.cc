@@ -1,0 +1,122 @@
+#include "backends/opencl/compiler.h"
+
+#include <cstring>
+#include <utility>
+
+namespace stridewise::opencl {
+namespace {
+
+class Function final : public gpu::Function {
+ public:
+  Function(Context& context, const Buffers& buffers, Owned kernel, gpu::Entry entry)
+      : context_(context),
+        buffers_(buffers),
+        kernel_(std::move(kernel)),
+        entry_(std::move(entry)) {}
+
+  void launch(int64_t blocks, std::span<std::byte> arguments, void* stream) const override {
+    const Api& cl = context_.api();
+    Handle queue = context_.queue(stream);
+    if (blocks == 0) return;
+    if (blocks < 0 || blocks > kMostWorkItems / entry_.threads) {
+      fail(ErrorKind::Device, context_.name(), ": ", entry_.name, ": expected at most ",
+           kMostWorkItems / entry_.threads, " work-groups, got ", blocks);
+    }
+    const size_t local = entry_.threads;
+    const size_t global = local * blocks;
+
+    // The arguments belong to the kernel object until the launch is on the queue.
+    const std::lock_guard lock(mutex_);
+    for (int tensor = 0; tensor < entry_.tensors; ++tensor) {
+      std::byte* word = arguments.data() + tensor * sizeof(int64_t);
+      const std::byte* address = nullptr;
+      std::memcpy(&address, word, sizeof(int64_t));
+      const NativeMemory memory = address != nullptr ? buffers_.locate(address) : NativeMemory{};
+      std::memcpy(word, &memory.offset_bytes, sizeof(int64_t));
+      check(cl.clSetKernelArg(kernel_.get(), tensor, sizeof(Handle), &memory.handle));
+    }
+    check(cl.clSetKernelArg(kernel_.get(), entry_.tensors, arguments.size(), arguments.data()));
+    check(cl.clEnqueueNDRangeKernel(queue, kernel_.get(), 1, nullptr, &global, &local, 0, nullptr,
+                                    nullptr));
+  }
+
+ private:
+  void check(Status status) const {
+    if (status != kSuccess) context_.refuse(status, "launch the kernel " + entry_.name);
+  }
+
+  Context& context_;
+  const Buffers& buffers_;
+  Owned kernel_;  // keeps its program alive
+  gpu::Entry entry_;
+  mutable std::mutex mutex_;
+};
+
+// Empty if the driver offers none.
+std::string binary_of(const Api& cl, Handle program) {
+  std::string binary(property<size_t>(cl.clGetProgramInfo, program, kProgramBinarySizes), '\0');
+  char* data = binary.data();
+  if (binary.empty() ||
+      cl.clGetProgramInfo(program, kProgramBinaries, sizeof(data), &data, nullptr) != kSuccess) {
+    return {};
+  }
+  return binary;
+}
+
+}  // namespace
+
+// Without -w, PoCL prints the number of warnings.
+Compiler::Compiler(Context& context, const Buffers& buffers)
+    : context_(context), buffers_(buffers), options_("-cl-std=CL1.2 -w") {
+  if (property<Flags>(context.api().clGetDeviceInfo, context.device(), kDeviceSingleConfig) &
+      kCorrectlyRounded) {
+    options_ += " -cl-fp32-correctly-rounded-divide-sqrt";
+  }
+}
+
+gpu::FunctionPointer Compiler::build(Handle program, const gpu::Entry& entry) const {
+  const Api& cl = context_.api();
+  Handle device = context_.device();
+  Status status = cl.clBuildProgram(program, 1, &device, options_.c_str(), nullptr, nullptr);
+  if (status != kSuccess) {
+    const auto info = [&](Handle object, Property name, size_t bytes, void* value, size_t* size) {
+      return cl.clGetProgramBuildInfo(object, device, name, bytes, value, size);
+    };
+    fail(status == kOutOfHostMemory ? ErrorKind::Memory : ErrorKind::Device, context_.name(),
+         ": could not build the kernel ", entry.name, " (", status_name(status), "):\n",
+         property<std::string>(info, program, kProgramBuildLog));
+  }
+  Owned kernel =
+      context_.own(cl.clCreateKernel(program, entry.name.c_str(), &status), cl.clReleaseKernel);
+  if (status != kSuccess) context_.refuse(status, "create the kernel " + entry.name);
+  return std::make_unique<Function>(context_, buffers_, std::move(kernel), entry);
+}
+
+gpu::FunctionPointer Compiler::compile(const std::string& source, const gpu::Entry& entry,
+                                       std::string* binary) const {
+  const Api& cl = context_.api();
+  const char* characters = source.c_str();
+  Status status = kSuccess;
+  const Owned program = context_.own(
+      cl.clCreateProgramWithSource(context_.native(), 1, &characters, nullptr, &status),
+      cl.clReleaseProgram);
+  context_.check(status, "create a program");
+  gpu::FunctionPointer function = build(program.get(), entry);
+  if (binary != nullptr) *binary = binary_of(cl, program.get());
+  return function;
+}
+
+gpu::FunctionPointer Compiler::load(const std::string& binary, const gpu::Entry& entry) const {
+  const Api& cl = context_.api();
+  Handle device = context_.device();
+  const char* data = binary.data();
+  const size_t bytes = binary.size();
+  Status status = kSuccess;
+  const Owned program = context_.own(
+      cl.clCreateProgramWithBinary(context_.native(), 1, &device, &bytes, &data, nullptr, &status),
+      cl.clReleaseProgram);
+  context_.check(status, "load a compiled program");
+  return build(program.get(), entry);
+}
+
+}  // namespace stridewise::opencl
