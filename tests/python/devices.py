@@ -10,6 +10,8 @@ import pytest
 import stridewise as sw
 
 ALIGNMENT_BYTES = 128  # of a device's allocations
+# Each dtype and variant of a test costs an accelerator further kernels; see conftest.py.
+on_accelerators = pytest.mark.on_accelerators
 
 
 @functools.cache

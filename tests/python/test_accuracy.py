@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import references as ref
 import stridewise as sw
+from devices import Operators, on_accelerators
 from numerics import (
     BF16,
     F16,
@@ -29,10 +30,8 @@ from numerics import (
     widened,
 )
 
-pytestmark = [
-    pytest.mark.usefixtures("_each_instruction_set"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about NaN and overflow
-]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on NaN and overflow
+each_instruction_set = pytest.mark.usefixtures("_each_instruction_set")
 SPECIALS = (0.0, -0.0, math.inf, -math.inf, math.nan)
 
 
@@ -92,6 +91,7 @@ def assert_within(label, got, want, ulps):
     assert_close(got, want, ulps)
 
 
+@each_instruction_set
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation(name, dtype):
@@ -102,6 +102,7 @@ def test_activation(name, dtype):
     assert_array_equal(np.signbit(got[got == 0]), np.signbit(x[got == 0]))
 
 
+@each_instruction_set
 def test_gelu_where_its_error_peaks():
     """Every float32 of some stretches in which the result lies just below a power of two."""
     ends = np.array([(0.0645, 0.066), (0.0154, 0.0155), (0.0078, 0.0079)], F32).view("u4")
@@ -109,6 +110,7 @@ def test_gelu_where_its_error_peaks():
     assert_within("gelu.peak", sw.gelu(x), ref.gelu(widened(x)), 4)
 
 
+@each_instruction_set
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("silu", ["normal", "denormal"])
 def test_swiglu(silu, dtype):
@@ -120,6 +122,7 @@ def test_swiglu(silu, dtype):
     assert_within(f"swiglu.{silu}", got[chosen], want[chosen], 4)
 
 
+@each_instruction_set
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
 def test_arithmetic_is_correctly_rounded(name, dtype):
@@ -133,12 +136,35 @@ def test_arithmetic_is_correctly_rounded(name, dtype):
     assert_same_bits(getattr(sw, name)(a, b), rounded(want, dtype))
 
 
+# The operator, how many tensors it takes, and its keywords.
+ELEMENTWISE = {
+    **{name: (2, {}) for name in ("sub", "mul", "div", "swiglu")},
+    **{name: (1, {}) for name in ("silu", "gelu")},
+    "gelu.tanh": (1, {"approximate": "tanh"}),
+    "add.alpha": (2, {"alpha": 0.3}),
+    **{f"div.{mode}": (2, {"rounding_mode": mode}) for mode in ("floor", "trunc")},
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("label", ELEMENTWISE)
+def test_an_element_has_the_bits_that_the_cpu_gives(label, dtype, device):
+    """So the bounds that the tests above hold on the CPU hold on every device."""
+    name, (count, keywords) = label.split(".")[0], ELEMENTWISE[label]
+    x = sweep(dtype)[:: 7 if dtype == F32 else 1]
+    pairs = np.array(list(itertools.product((*SPECIALS, 1, -1), repeat=2)), dtype).T
+    columns = x, np.random.default_rng(0).permutation(x)
+    inputs = [np.concatenate([columns[i], pairs[i]]) for i in range(count)]
+    got = getattr(Operators(device), name)(*inputs, **keywords)
+    assert_same_bits(got, getattr(sw, name)(*inputs, **keywords))
+
+
 def with_neighbours(x):
     return np.concatenate([x, np.nextafter(x, -np.inf), np.nextafter(x, np.inf)])
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)), ids=str)
-def test_casts_between_floats_round_once(source, target):
+def test_casts_between_floats_round_once(source, target, ops):
     x = sweep(source)
     if target.itemsize < source.itemsize:
         bits = sweep(target).view("u2") if target in HALVES else bit_patterns(F32, 10**5)
@@ -148,8 +174,8 @@ def test_casts_between_floats_round_once(source, target):
         edges = [overflow, -overflow, 1e300, 1e-300]
         x = with_neighbours(np.concatenate([low, (low + high) / 2, edges]).astype(source))
     want = rounded(x.astype(F64), target)
-    assert_same_bits(sw.cast(x, target), want)
-    assert_same_bits(sw.cast(x[::-3], target), want[::-3])
+    assert_same_bits(ops.cast(x, target), want)
+    assert_same_bits(ops.cast(x[::-3], target), want[::-3])
 
 
 def nearest_even(integer, digits):
@@ -171,13 +197,15 @@ def integer_midpoints(source, target):
     return np.array(values, source), want.astype(target)
 
 
+@on_accelerators(source=["int32", "int64", "uint64"])
 @pytest.mark.parametrize("target", FLOATS, ids=str)
 @pytest.mark.parametrize("source", ["int16", "int32", "uint32", "int64", "uint64"])
-def test_casts_from_integers_round_once(source, target):
+def test_casts_from_integers_round_once(source, target, ops):
     x, want = integer_midpoints(source, target)
-    assert_same_bits(sw.cast(x, target), want)
+    assert_same_bits(ops.cast(x, target), want)
 
 
+@each_instruction_set
 @pytest.mark.parametrize("source", FLOATS, ids=str)
 @pytest.mark.parametrize("target", INTEGERS, ids=str)
 def test_casts_to_integers_truncate(source, target):
@@ -189,6 +217,7 @@ def test_casts_to_integers_truncate(source, target):
     assert sw.cast(x, target).tolist() == [int(value) for value in x.tolist()]
 
 
+@each_instruction_set
 @pytest.mark.parametrize("source", FLOATS, ids=str)
 @pytest.mark.parametrize("target", ["int32", "int64"])
 def test_casts_out_of_range_give_the_lowest_integer(source, target):
@@ -197,6 +226,18 @@ def test_casts_out_of_range_give_the_lowest_integer(source, target):
     assert sw.cast(x.astype(source), target).tolist() == [lowest] * 77
 
 
+@on_accelerators(source=[F32, F64])
+@pytest.mark.parametrize("source", FLOATS, ids=str)
+@pytest.mark.parametrize("target", INTEGERS, ids=str)
+def test_casts_to_integers_are_the_cpus_in_and_out_of_range(source, target, device):
+    powers = 2.0 ** np.arange(-2, 67)
+    x = np.concatenate([powers, 1.5 * powers, 50 * normal(500), SPECIALS, [1e30]]).astype(source)
+    x = np.concatenate([x, np.nextafter(x, np.zeros_like(x))])
+    x = np.concatenate([x, -x])
+    assert_array_equal(Operators(device).cast(x, target), sw.cast(x, target))
+
+
+@each_instruction_set
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("mode", ["floor", "trunc"])
 def test_rounded_division_agrees_with_torch(mode, dtype, torch):
@@ -208,22 +249,24 @@ def test_rounded_division_agrees_with_torch(mode, dtype, torch):
     assert_same_bits(sw.div(a, b, rounding_mode=mode), want)
 
 
+@on_accelerators(dtype=[F32], count=[4097, 70_001])
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("count", [100, 4097, 70_001, 2**21 + 1])
-def test_the_error_of_a_sum_grows_with_log_n(count, dtype):
+def test_the_error_of_a_sum_grows_with_log_n(count, dtype, ops):
     # Equal terms round alike, which is the worst case for a running total.
     x = np.empty((3, count), dtype)
     x[0], x[1], x[2] = 0.1, 100.1, np.random.default_rng(0).random(count)
     want = widened(x).sum(1)
-    assert_within(f"sum.inner.{count}", sw.sum(x, 1), want, math.log2(count))
-    assert_within(f"sum.outer.{count}", sw.sum(x.T.copy(), 0), want, math.log2(count))
+    assert_within(f"sum.inner.{count}", ops.sum(x, 1), want, math.log2(count))
+    assert_within(f"sum.outer.{count}", ops.sum(x.T.copy(), 0), want, math.log2(count))
 
 
+@on_accelerators(dtype=[F32])
 @pytest.mark.parametrize("dtype", [F32, F16, BF16, F64], ids=str)
 @pytest.mark.parametrize("count", [5, 1000, 50_257])
-def test_softmax_of_large_and_offset_logits(count, dtype):
+def test_softmax_of_large_and_offset_logits(count, dtype, ops):
     offsets = np.array([0, 100, -1000, 30_000]).reshape(4, 1, 1)
     spreads = np.array([0.01, 1, 20, 300]).reshape(4, 1)
     x = (offsets + spreads * normal(4, 4, count, dtype=F64)).astype(dtype)
     want = ref.softmax(widened(x), -1)
-    assert_within(f"softmax.{count}", sw.softmax(x, -1), want, 3 + math.log2(count))
+    assert_within(f"softmax.{count}", ops.softmax(x, -1), want, 3 + math.log2(count))

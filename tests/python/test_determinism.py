@@ -2,11 +2,13 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import stridewise as sw
+from devices import Operators, on_accelerators
 from layouts import LAYOUTS, Guarded
 from numerics import BF16, F32, FLOATS, HALVES, assert_same_bits, normal
 
@@ -61,6 +63,29 @@ def test_any_run_on_any_threads(label, dtype):
 
 
 @pytest.mark.parametrize("label", LARGE)
+def test_any_run_on_an_accelerator(label, device):
+    name, arguments, keywords = large_call(label)
+    call = getattr(Operators(device), name)
+    want = call(*arguments, **keywords)
+    # Other values in between, so that what a run leaves in its workspace would show.
+    call(*large_call(label, seed=1)[1], **keywords)
+    assert_same_bits(call(*arguments, **keywords), want)
+
+
+@on_accelerators(label=["gelu", "sum.all", "rms_norm", f"{ATTENTION}.decode"])
+@pytest.mark.parametrize("label", LARGE)
+def test_one_accelerator_from_several_threads(label, device):
+    def run(seed):
+        name, arguments, keywords = large_call(label, seed=seed)
+        return getattr(Operators(device), name)(*arguments, **keywords)
+
+    wanted = [run(seed) for seed in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        for i, got in enumerate(pool.map(run, [0, 1, 2] * 2)):
+            assert_same_bits(got, wanted[i % 3])
+
+
+@pytest.mark.parametrize("label", LARGE)
 def test_one_plan_from_several_threads(label):
     sw.set_num_threads(2)
     names, arguments, keywords = zip(*(large_call(label, seed=i) for i in range(3)), strict=True)
@@ -72,20 +97,21 @@ def test_one_plan_from_several_threads(label):
 
 
 ELEMENTWISE = {
-    "silu": lambda a, b: sw.silu(a),
-    "gelu": lambda a, b: sw.gelu(a),
-    "gelu.tanh": lambda a, b: sw.gelu(a, "tanh"),
-    "swiglu": sw.swiglu,
-    "add": lambda a, b: sw.add(a, b, alpha=0.3),
-    "div": sw.div,
-    "cast": lambda a, b: sw.cast(a, BF16),
+    "silu": lambda ops, a, b: ops.silu(a),
+    "gelu": lambda ops, a, b: ops.gelu(a),
+    "gelu.tanh": lambda ops, a, b: ops.gelu(a, "tanh"),
+    "swiglu": lambda ops, a, b: ops.swiglu(a, b),
+    "add": lambda ops, a, b: ops.add(a, b, alpha=0.3),
+    "div": lambda ops, a, b: ops.div(a, b),
+    "cast": lambda ops, a, b: ops.cast(a, BF16),
 }
 
 
-@each_instruction_set
+@on_accelerators(label=["swiglu", "add"], dtype=[F32])
 @each_float
-@pytest.mark.parametrize("function", ELEMENTWISE.values(), ids=ELEMENTWISE)
-def test_an_element_anywhere(function, dtype):
+@pytest.mark.parametrize("label", ELEMENTWISE)
+def test_an_element_anywhere(label, dtype, ops):
+    function = partial(ELEMENTWISE[label], ops)
     a, b = (4 * normal(2, 37, 131)).astype(dtype)
     # Rare values must not change the way that their neighbours take.
     a[::3, 7], a[1::3, 70] = -95, np.inf
@@ -99,16 +125,17 @@ def test_an_element_anywhere(function, dtype):
 
 
 ALONG_ROWS = {
-    "softmax": lambda x: sw.softmax(x, -1),
-    "rms_norm": lambda x: sw.rms_norm(x, x.shape[-1], normal(x.shape[-1], dtype=x.dtype)),
-    "sum": lambda x: sw.sum(x, -1),
+    "softmax": lambda ops, x: ops.softmax(x, -1),
+    "rms_norm": lambda ops, x: ops.rms_norm(x, x.shape[-1], normal(x.shape[-1], dtype=x.dtype)),
+    "sum": lambda ops, x: ops.sum(x, -1),
 }
 
 
-@each_instruction_set
+@on_accelerators(dtype=[F32])
 @each_float
-@pytest.mark.parametrize("function", ALONG_ROWS.values(), ids=ALONG_ROWS)
-def test_a_row_anywhere(function, dtype):
+@pytest.mark.parametrize("label", ALONG_ROWS)
+def test_a_row_anywhere(label, dtype, ops):
+    function = partial(ALONG_ROWS[label], ops)
     for shape in ((70, 3), (70, 33), (37, 257), (19, 4099), (5, 9001)):
         x = normal(*shape, dtype=dtype)
         want = function(x)
@@ -118,15 +145,15 @@ def test_a_row_anywhere(function, dtype):
             assert_same_bits(function(Guarded(x, layout).array), want)
 
 
-@each_instruction_set
+@on_accelerators(dtype=[F32])
 @each_float
 @pytest.mark.parametrize("shape", [(5, 67, 33), (300, 3, 17), (2, 4100, 19)], ids=str)
-def test_any_axis_is_like_the_last(shape, dtype):
+def test_any_axis_is_like_the_last(shape, dtype, ops):
     x = normal(*shape, dtype=dtype)
     for dim in (0, 1):
         packed = np.moveaxis(x, dim, -1).copy()
-        assert_same_bits(np.moveaxis(sw.softmax(x, dim), dim, -1), sw.softmax(packed, -1))
-        assert_same_bits(sw.sum(x, dim), sw.sum(packed, -1))
+        assert_same_bits(np.moveaxis(ops.softmax(x, dim), dim, -1), ops.softmax(packed, -1))
+        assert_same_bits(ops.sum(x, dim), ops.sum(packed, -1))
 
 
 @pytest.fixture(params=["setting", "keyword"])
@@ -135,18 +162,18 @@ def invariant(request):
     return {"batch_invariant": True} if request.param == "keyword" else {}
 
 
-@each_instruction_set
+@on_accelerators(stored=[F32, BF16], invariant=["keyword"])
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(
     ("dtype", "stored"), [*((d, d) for d in FLOATS), *((F32, h) for h in HALVES)], ids=str
 )
-def test_a_row_of_a_product_in_any_batch(dtype, stored, order, invariant):
+def test_a_row_of_a_product_in_any_batch(dtype, stored, order, invariant, ops):
     for depth, width in ((777, 45), (64, 130), (2100, 3), (33, 1)):
         x, bias = normal(67, depth, dtype=dtype), normal(width, dtype=stored)
         weight = normal(width, depth, dtype=stored).copy(order)
-        calls = [(sw.linear, [weight, bias], {})]
+        calls = [(ops.linear, [weight, bias], {})]
         if dtype == stored:
-            calls.append((sw.matmul, [weight.T], {"out_dtype": F32} if dtype in HALVES else {}))
+            calls.append((ops.matmul, [weight.T], {"out_dtype": F32} if dtype in HALVES else {}))
         for call, others, keywords in calls:
             want = call(x, *others, **keywords, **invariant)
             for part in (0, 66, np.s_[5:6], np.s_[3:5], np.s_[60:], np.s_[1:10], np.s_[::2]):
@@ -155,19 +182,19 @@ def test_a_row_of_a_product_in_any_batch(dtype, stored, order, invariant):
             assert_same_bits(stacked.reshape(66, width), want[:66])
 
 
-@each_instruction_set
+@on_accelerators(dtype=[F32, BF16], tokens=[70, 150], invariant=["keyword"])
 @each_float
 @pytest.mark.parametrize(
     ("heads", "key_heads", "tokens", "window"),
     [(2, 2, 70, None), (6, 2, 300, None), (4, 1, 150, 37), (2, 2, 150, 1)],
 )
-def test_decoding_agrees_with_prefill(heads, key_heads, tokens, window, dtype, invariant):
+def test_decoding_agrees_with_prefill(heads, key_heads, tokens, window, dtype, invariant, ops):
     q = normal(heads, tokens, 24, dtype=dtype)
     k, v = normal(2, key_heads, tokens, 24, dtype=dtype)
 
     def attend(start, end):
         operands = q[:, start:end], k[:, :end], v[:, :end]
-        return sw.scaled_dot_product_attention(*operands, window=window, **GROUPED, **invariant)
+        return ops.scaled_dot_product_attention(*operands, window=window, **GROUPED, **invariant)
 
     want = attend(0, tokens)
     for step in (1, 23):

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import references as ref
 import stridewise as sw
+from devices import on_accelerators
 from numerics import BF16, F16, F32, F64, assert_close, assert_same_bits, normal, widened
 
 DTYPES = st.sampled_from([F32, F16, BF16, F64, np.dtype("int8"), np.dtype("int64")])
@@ -151,6 +152,8 @@ def test_gather_of_over_2_31_elements():
 
 
 FAR = {
+    "softmax": (lambda x, **out: sw.softmax(x, -1, **out), [(3, 64)]),
+    "rms_norm": (lambda x, **out: sw.rms_norm(x, 64, **out), [(3, 64)]),
     "matmul.few_rows": (sw.matmul, [(3, 40), (40, 33)]),
     "matmul.many_rows": (sw.matmul, [(3, 20, 40), (3, 40, 70)]),
     "linear.few_rows": (sw.linear, [(3, 40), (33, 40)]),
@@ -162,6 +165,11 @@ FAR = {
     "add": (sw.add, [(17, 20), (17, 20)]),
     "rearrange": (sw.rearrange, [(17, 20)]),
 }
+
+
+def eighths(shapes):
+    """Sums of their products are exact in any order."""
+    return [np.rint(8 * normal(*shape, dtype=F16, seed=i)) / 8 for i, shape in enumerate(shapes)]
 
 
 def spread_out(values, axis):
@@ -179,10 +187,77 @@ def spread_out(values, axis):
 @pytest.mark.parametrize("label", FAR)
 def test_offsets_beyond_2_31(label, axis):
     call, input_shapes = FAR[label]
-    # Sums of products of eighths are exact in any order.
-    inputs = [np.rint(8 * normal(*s, dtype=F16, seed=i)) / 8 for i, s in enumerate(input_shapes)]
+    inputs = eighths(input_shapes)
     want = call(*inputs)
     out = spread_out(np.zeros_like(want), axis) if want.dtype == F16 else None
     got = call(*(spread_out(x, axis) for x in inputs), out=out)
     # Attention may sum in another order in another layout.
     assert_close(got, widened(want), *((1, 32 * 4) if "attention" in label else (0,)))
+
+
+class FarApart:
+    """Memory on a device for tensors in which the ends of one axis lie over 2^32 bytes apart.
+
+    Their slices are written and read one by one, so no kernel but the tested one spans that gap.
+    """
+
+    SLOT_BYTES = 2**16
+
+    def __init__(self, device):
+        self.device, self.slots = device, 0
+        self.memory = sw.empty(2 * LIMIT + 2**26, "uint8", device=device)
+
+    def slices(self, values, axis, slot):
+        """The stride along the axis, and each slice's memory."""
+        count = values.shape[axis]
+        stride_bytes = (2 * LIMIT // (count - 1) // 2**19 + 1) * 2**19
+        starts = slot * self.SLOT_BYTES + stride_bytes * np.arange(count)
+        return stride_bytes, [self.memory[s : s + values.nbytes // count] for s in starts.tolist()]
+
+    def place(self, values, axis):
+        axis %= values.ndim
+        packed = np.moveaxis(values, axis, 0).copy()
+        stride_bytes, slices = self.slices(values, axis, self.slots)
+        for part, memory in zip(packed.reshape(len(packed), -1), slices, strict=True):
+            sw.rearrange(sw.asarray(part.view("uint8"), device=self.device), memory)
+        strides_bytes = list(packed.strides[1:])
+        strides_bytes.insert(axis, stride_bytes)
+        offset_bytes, self.slots = self.slots * self.SLOT_BYTES, self.slots + 1
+        return self.memory.view_bytes(values.dtype, values.shape, strides_bytes, offset_bytes)
+
+    def first_placed(self, like, axis):
+        parts = [memory.numpy().view(like.dtype) for memory in self.slices(like, axis, 0)[1]]
+        return np.moveaxis(np.reshape(parts, np.moveaxis(like, axis, 0).shape), 0, axis)
+
+
+@pytest.fixture
+def far_apart(device):
+    """One for inputs and one for outputs."""
+    pair = [FarApart(device), FarApart(device)]
+    yield pair
+    for each in pair:
+        del each.memory
+    sw.empty_cache(device)
+
+
+@on_accelerators(axis=[0, -1])
+@pytest.mark.parametrize("axis", [0, -2, -1])
+@pytest.mark.parametrize("label", FAR)
+def test_offsets_beyond_2_31_on_an_accelerator(label, axis, far_apart):
+    (call, input_shapes), (sources, targets) = FAR[label], far_apart
+    inputs = eighths(input_shapes)
+    want = call(*inputs)
+    out = targets.place(np.zeros_like(want), axis) if want.dtype == F16 else None
+    result = call(*(sources.place(x, axis) for x in inputs), out=out)
+    got = result.numpy() if out is None else targets.first_placed(want, axis)
+    # These sum in another order than the CPU does, which may move the last place.
+    bound = {"attention": (1, 32 * 4), "softmax": (1,), "rms_norm": (1,)}
+    assert_close(got, widened(want), *bound.get(label.split(".")[0], (0,)))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_table_beyond_2_31_on_an_accelerator(axis, far_apart):
+    (sources, targets), table, indices = far_apart, normal(7, 24, dtype=F16), np.array([6, 0, 5])
+    out = targets.place(np.zeros_like(table[indices]), axis)
+    sw.embedding(sources.place(indices, 0), sources.place(table, axis), out=out)
+    assert_same_bits(targets.first_placed(table[indices], axis), table[indices])
