@@ -79,7 +79,11 @@ class TensorView {
     if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
       throw Error(SW_ERROR_VALUE, "TensorView: expected 0 or more axes, and an extent for each");
     }
-    if (data_ != nullptr) data_ = static_cast<char*>(data_) + tensor.byte_offset;
+    if (device_.device_type == kDLOpenCL) {
+      byte_offset_ = tensor.byte_offset;  // `data` may be a cl_mem, to which nothing can be added
+    } else if (data_ != nullptr) {
+      data_ = static_cast<char*>(data_) + tensor.byte_offset;
+    }
     shape_.assign(tensor.shape, tensor.shape + tensor.ndim);
     if (tensor.strides != nullptr) strides_.assign(tensor.strides, tensor.strides + tensor.ndim);
   }
@@ -88,6 +92,7 @@ class TensorView {
   DLDataType dtype() const { return dtype_; }
   const Integers& shape() const { return shape_; }
   const Integers& strides() const { return strides_; }
+  DLDevice device() const { return device_; }
   bool writable() const { return writable_; }
 
   // It points into this view.
@@ -98,7 +103,7 @@ class TensorView {
             dtype_,
             const_cast<int64_t*>(shape_.data()),
             strides_.empty() ? nullptr : const_cast<int64_t*>(strides_.data()),
-            0};
+            byte_offset_};
   }
 
  private:
@@ -108,6 +113,7 @@ class TensorView {
   Integers strides_;
   DLDevice device_;
   bool writable_;
+  uint64_t byte_offset_ = 0;
 };
 
 // A number that remembers whether it is a bool, an integer or real.
@@ -219,12 +225,6 @@ class Plan {
  private:
   std::shared_ptr<sw_plan> plan_;
 };
-
-inline std::vector<std::string> devices() {
-  std::vector<std::string> names;
-  while (const char* name = sw_device_name(names.size())) names.emplace_back(name);
-  return names;
-}
 
 inline void set_num_threads(int count) { check(sw_set_num_threads(count)); }
 inline int get_num_threads() {

@@ -1,7 +1,12 @@
 /* Stridewise's C interface. Operators and their arguments go by the names in docs/operators.md.
  *
  * A call that fails returns a status, leaves its outputs as they were, and keeps a message for
- * sw_last_error. Every function may be called from any thread. */
+ * sw_last_error. Every function may be called from any thread.
+ *
+ * A stream is a CUstream, or an in-order cl_command_queue of sw_native_context; null is the
+ * device's default stream. The CPU has only that one, and its work is done on return. An
+ * accelerator may find an error, such as an index out of range, after the call has returned: the
+ * next function whose name has "synchronize", or sw_copy_to_host, returns it. */
 #ifndef STRIDEWISE_STRIDEWISE_H_
 #define STRIDEWISE_STRIDEWISE_H_
 
@@ -80,8 +85,8 @@ static inline sw_argument sw_integers(const char* name, const int64_t* values, s
 
 /* --- Running an operator */
 
-/* Plans through the calling thread's cache, and runs with that thread's workspace. The outputs must
- * be among the arguments. The CPU has no streams: pass null, and the work is done on return. */
+/* Plans through the calling thread's cache, and runs with a workspace of the library's. The outputs
+ * must be among the arguments. On an accelerator it may compile and allocate. */
 SW_API sw_status sw_call(const char* op, const sw_argument* arguments, size_t count, void* stream);
 
 /* An operator bound to layouts, dtypes, a device and the settings in force. It is immutable, and
@@ -89,7 +94,8 @@ SW_API sw_status sw_call(const char* op, const sw_argument* arguments, size_t co
 typedef struct sw_plan sw_plan;
 
 /* The tensors' addresses are not used. Outputs that are left out get their default layouts. Every
- * operator also takes the bool "batch_invariant". */
+ * operator also takes the bool "batch_invariant". Every kernel that a run could need is compiled.
+ */
 SW_API sw_status sw_plan_create(const char* op, const sw_argument* arguments, size_t count,
                                 sw_plan** plan);
 SW_API void sw_plan_destroy(sw_plan* plan);
@@ -100,25 +106,94 @@ SW_API size_t sw_plan_workspace_size(const sw_plan* plan);
 /* The text is valid until this thread's next call of this function. */
 SW_API sw_status sw_plan_explain(const sw_plan* plan, const char** text);
 
-/* Neither allocates nor synchronises.
+/* Does not compile, allocate or synchronise.
  *
  * `data` has the address of each tensor's first element: the tensors in the order in which they
  * were given to sw_plan_create, then the outputs that were left out. `numbers` replace, for this
- * run, numbers of the plan such as "alpha" or "eps". The workspace may have any alignment. */
+ * run, numbers of the plan such as "alpha" or "eps". The workspace is memory of the plan's device,
+ * and may have any alignment. */
 SW_API sw_status sw_plan_run(const sw_plan* plan, void* const* data, size_t data_count,
                              const sw_argument* numbers, size_t number_count, void* workspace,
                              size_t workspace_size, void* stream);
 
-/* --- Operators, devices and settings */
+/* --- Devices */
 
-/* These two give null past the end. */
-SW_API const char* sw_operator_name(size_t index);
+/* "cpu", then "opencl:0", ..., then "cuda:0", ...; null past the end. A driver is opened when one
+ * of its devices is first listed or named. */
 SW_API const char* sw_device_name(size_t index);
-
+/* "opencl" and "cuda" stand for index 0. */
 SW_API sw_status sw_device(const char* name, DLDevice* device);
-/* Aligned to 64 bytes. */
+/* The text is valid until this thread's next call of this function. */
+SW_API sw_status sw_device_description(DLDevice device, const char** text);
+/* The CUcontext or cl_context; null for the CPU. */
+SW_API sw_status sw_native_context(DLDevice device, void** context);
+
+/* --- Memory
+ *
+ * OpenCL has no addresses, so the library makes up a range of them for each buffer. Offsets may be
+ * added to them as on other devices. DLTensor's `data` is such an address, or the buffer's cl_mem.
+ */
+
+/* Aligned to 64 bytes, and ready for any stream: it waits for the default one. */
 SW_API sw_status sw_allocate(DLDevice device, size_t size, void** memory);
+/* Waits for all streams of the device first. */
 SW_API sw_status sw_free(DLDevice device, void* memory);
+/* These two do not wait: they take effect in the order of the stream, and the caller orders other
+ * streams that use the memory. A stream that the library did not make must outlive the memory. */
+SW_API sw_status sw_allocate_on(DLDevice device, size_t size, void* stream, void** memory);
+SW_API sw_status sw_free_on(DLDevice device, void* memory, void* stream);
+
+/* The CPU's memory is not counted. */
+typedef struct {
+  int64_t allocated_bytes;
+  int64_t cached_bytes; /* freed, and kept for reuse */
+  int64_t total_bytes;  /* of the device */
+} sw_memory_use;
+
+SW_API sw_status sw_get_memory_use(DLDevice device, sw_memory_use* use);
+/* Gives the memory that is kept for reuse back to the driver. */
+SW_API sw_status sw_empty_cache(DLDevice device);
+
+/* The host's bytes may be changed on return. The operator "rearrange" copies within a device. */
+SW_API sw_status sw_copy_to_device(DLDevice device, void* to, const void* from, size_t size,
+                                   void* stream);
+/* Synchronises the stream. */
+SW_API sw_status sw_copy_to_host(DLDevice device, void* to, const void* from, size_t size,
+                                 void* stream);
+
+/* Gives a caller's cl_mem of sw_native_context an address, and retains it until sw_release_import.
+ * On other devices the handle is an address already. */
+SW_API sw_status sw_import_memory(DLDevice device, void* handle, void** memory);
+SW_API sw_status sw_release_import(DLDevice device, void* memory);
+/* The reverse: the cl_mem that holds an address, and the offset into it in bytes. */
+SW_API sw_status sw_native_memory(DLDevice device, void* memory, void** handle, size_t* offset);
+
+/* --- Streams and events */
+
+SW_API sw_status sw_stream_create(DLDevice device, void** stream);
+/* Work that is already on the stream finishes. */
+SW_API sw_status sw_stream_destroy(DLDevice device, void* stream);
+SW_API sw_status sw_stream_synchronize(DLDevice device, void* stream);
+/* Waits for all streams of the device; on OpenCL, for those that the library made or was given. */
+SW_API sw_status sw_synchronize(DLDevice device);
+
+/* A point in the work of a stream. One that was never recorded counts as done. */
+typedef struct sw_event sw_event;
+
+SW_API sw_status sw_event_create(DLDevice device, sw_event** event);
+SW_API void sw_event_destroy(sw_event* event);
+SW_API sw_status sw_event_record(sw_event* event, void* stream);
+/* Later work on the stream waits for the event's latest record; the host does not. */
+SW_API sw_status sw_event_wait(const sw_event* event, void* stream);
+SW_API sw_status sw_event_query(const sw_event* event, int* done);
+SW_API sw_status sw_event_synchronize(const sw_event* event);
+/* Both must be recorded and done. */
+SW_API sw_status sw_event_elapsed(const sw_event* start, const sw_event* end, double* milliseconds);
+
+/* --- Operators and settings */
+
+/* Null past the end. */
+SW_API const char* sw_operator_name(size_t index);
 
 /* Settings apply to the plans made afterwards. */
 SW_API sw_status sw_set_num_threads(int count);

@@ -2,5 +2,6 @@
 // each operator.
 #pragma once
 
+#include "stridewise/device.hpp"
 #include "stridewise/operators.hpp"
 #include "stridewise/plan.hpp"

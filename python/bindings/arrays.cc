@@ -128,16 +128,17 @@ void order_for_consumer(const TensorRef& ref, nb::handle stream) {
     fail(ErrorKind::Value, "stream: expected ", is_cuda ? "a stream, 1, 2, " : "", "-1 or None on ",
          device.name(), ", got ", number);
   }
-  const nb::gil_scoped_release released;
   void* ours = current_stream(device).handle();
   // DLPack has no way to name an OpenCL queue, so the work has to be done.
-  if (!is_cuda) return accelerator->synchronize(ours);
+  if (!is_cuda) return on_device(device, [&] { accelerator->synchronize(ours); });
   // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has the handle as an integer
   void* theirs = number == kLegacyDefaultStream ? nullptr : reinterpret_cast<void*>(number);
+  // The allocator touches a noted stream when the tensor is freed, so only streams that are never
+  // destroyed can be noted: CUDA's default ones and PyTorch's.
+  const bool lasts = number <= kPerThreadDefaultStream || is_torch_stream(device, theirs);
+  const nb::gil_scoped_release released;
   wait_for_stream(device, theirs, ours);
-  // Another thread may free the tensor. The legacy stream waits for every thread's default stream.
-  if (number == kPerThreadDefaultStream) theirs = nullptr;
-  if (ref.layout.count() > 0) accelerator->note_use(ref.data, theirs);
+  if (lasts && ref.layout.count() > 0) accelerator->note_use(ref.data, theirs);
 }
 
 bool is_tensor(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }

@@ -60,6 +60,8 @@ void raise_torch_version(nb::handle tensor);
 // PyTorch's current stream on a CUDA device, and whether it is recording a graph.
 void* torch_stream(const Backend& device);
 bool is_torch_capturing();
+// Whether `stream` is that stream; false if PyTorch is not using CUDA.
+bool is_torch_stream(const Backend& device, void* stream);
 // What an sw.Tensor over `tensor` has to hold. On CUDA, this orders the current stream after
 // PyTorch's, and PyTorch's after that one when the result goes.
 nb::object borrow_from_torch(nb::handle tensor, const Backend& device);

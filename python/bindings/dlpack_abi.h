@@ -8,10 +8,8 @@
 
 namespace stridewise::python {
 
-// Values of __dlpack__'s `stream`. The last two are also CUDA's own handles of those streams.
+// The `stream` of a consumer who orders the work itself.
 inline constexpr intptr_t kNoOrdering = -1;
-inline constexpr intptr_t kLegacyDefaultStream = 1;
-inline constexpr intptr_t kPerThreadDefaultStream = 2;
 
 struct DLPackVersion {
   uint32_t major;

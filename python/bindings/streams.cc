@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "api/runtime.h"
-#include "bindings/dlpack_abi.h"
 #include "bindings/module.h"
+#include "stridewise/dltensor.h"
 
 namespace stridewise::python {
 namespace {
@@ -132,7 +132,8 @@ void bind_streams(nb::module_& module) {
           },
           "device"_a, released)
       .def_static("from_handle", borrowed_stream, "device"_a, "handle"_a, released,
-                  "Wraps a CUstream or a cl_command_queue, which stays the caller's.")
+                  "Wraps a CUstream or a cl_command_queue, which stays the caller's. It must "
+                  "outlive the tensors that are used on it.")
       .def_prop_ro("device", [](const Stream& self) { return self.device->name(); })
       .def_prop_ro(
           "handle", [](const Stream& self) { return reinterpret_cast<uintptr_t>(self.handle()); },

@@ -151,6 +151,12 @@ bool is_torch_capturing() {
   return torch.module.attr("cuda").attr("is_current_stream_capturing")().is(Py_True);
 }
 
+bool is_torch_stream(const Backend& device, void* stream) {
+  return find_torch() != nullptr &&
+         torch.module.attr("cuda").attr("is_initialized")().is(Py_True) &&
+         torch_stream(device) == stream;
+}
+
 nb::object borrow_from_torch(nb::handle tensor, const Backend& device) {
   // A PyTorch tensor can be given other memory later, so it is the storage that is held.
   nb::object storage = tensor.attr("untyped_storage")();

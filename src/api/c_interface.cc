@@ -1,4 +1,6 @@
-// The functions of stridewise.h.
+// The functions of stridewise.h for operators, plans and settings.
+
+#include "api/c_interface.h"
 
 #include <climits>
 #include <new>
@@ -6,7 +8,6 @@
 #include "api/cache.h"
 #include "api/dlpack.h"
 #include "api/runtime.h"
-#include "stridewise/stridewise.h"
 
 using namespace stridewise;  // NOLINT(google-build-using-namespace): the C names are global
 
@@ -21,42 +22,6 @@ namespace {
 
 thread_local std::string last_error;
 
-sw_status report(sw_status status, const char* message) noexcept {
-  try {
-    last_error = message;
-  } catch (const std::bad_alloc&) {
-    last_error.clear();
-  }
-  return status;
-}
-
-template <class Body>
-sw_status guarded(const Body& body) noexcept {
-  constexpr sw_status kStatuses[] = {SW_ERROR_VALUE, SW_ERROR_TYPE, SW_ERROR_INDEX, SW_ERROR_MEMORY,
-                                     SW_ERROR_DEVICE};
-  try {
-    body();
-    return SW_OK;
-  } catch (const Error& error) {
-    return report(kStatuses[static_cast<int>(error.kind())], error.what());
-  } catch (const std::bad_alloc&) {
-    return report(SW_ERROR_MEMORY, "out of memory");
-  } catch (const std::exception& error) {
-    return report(SW_ERROR_INTERNAL, error.what());
-  }
-}
-
-template <class T>
-T* required(T* pointer, const char* name) {
-  if (pointer == nullptr) fail(ErrorKind::Value, name, ": expected a pointer, got null");
-  return pointer;
-}
-
-template <class T>
-std::span<T> required(T* pointer, size_t count, const char* name) {
-  return {count == 0 ? pointer : required(pointer, name), count};
-}
-
 Number number_of(const sw_argument& argument) {
   if (argument.kind == SW_REAL) return Number::of_real(argument.value.real);
   if (argument.kind == SW_INTEGER) return Number::of_integer(argument.value.integer);
@@ -66,7 +31,7 @@ Number number_of(const sw_argument& argument) {
 }
 
 // Returns the slots of the tensors, in order.
-Dims collect(Call& call, std::span<const sw_argument> arguments) {
+Dims collect(Call& call, std::span<const sw_argument> arguments, bool with_addresses) {
   Dims tensor_slots;
   for (const sw_argument& argument : arguments) {
     const char* name = required(argument.name, "the name of an argument");
@@ -79,8 +44,9 @@ Dims collect(Call& call, std::span<const sw_argument> arguments) {
       fail(ErrorKind::Type, name, ": expected one value, got two");
     }
     if (argument.kind == SW_INPUT || argument.kind == SW_OUTPUT) {
-      const DLTensor* given = required(argument.value.tensor, name);
-      TensorRef tensor = naming_errors(name, [&] { return from_dlpack(*given); });
+      DLTensor given = *required(argument.value.tensor, name);
+      if (!with_addresses) given.data = nullptr;
+      TensorRef tensor = naming_errors(name, [&] { return from_dlpack(given); });
       tensor.read_only = argument.kind == SW_INPUT;
       call.set_tensor(slot, tensor);
       tensor_slots.push_back(slot);
@@ -117,6 +83,15 @@ void replace_number(const Plan& plan, const sw_argument& argument, Bindings& bin
 
 }  // namespace
 
+sw_status stridewise::report(sw_status status, const char* message) noexcept {
+  try {
+    last_error = message;
+  } catch (const std::bad_alloc&) {
+    last_error.clear();
+  }
+  return status;
+}
+
 extern "C" {
 
 const char* sw_last_error(void) { return last_error.c_str(); }
@@ -127,7 +102,7 @@ sw_status sw_call(const char* op, const sw_argument* arguments, size_t count, vo
   return guarded([&] {
     Call call(operator_named(required(op, "op")));
     naming_errors(op, [&] {
-      collect(call, required(arguments, count, "arguments"));
+      collect(call, required(arguments, count, "arguments"), /*with_addresses=*/true);
       for (int slot = 0; slot < call.slots(); ++slot) {
         if (is_missing_output(call, slot)) call.refuse(slot, "none");
       }
@@ -143,7 +118,8 @@ sw_status sw_plan_create(const char* op, const sw_argument* arguments, size_t co
     Call call(operator_named(required(op, "op")));
     naming_errors(op, [&] {
       auto result = std::make_unique<sw_plan>();
-      result->tensor_slots = collect(call, required(arguments, count, "arguments"));
+      result->tensor_slots =
+          collect(call, required(arguments, count, "arguments"), /*with_addresses=*/false);
       result->plan = cached_plan(call);
       result->plan->load();
       result->bindings = call.bindings;
@@ -213,33 +189,6 @@ const char* sw_operator_name(size_t index) {
   const char* name = nullptr;
   guarded([&] { name = index < operators().size() ? operators()[index].name.c_str() : nullptr; });
   return name;
-}
-
-const char* sw_device_name(size_t index) {
-  const char* name = nullptr;
-  guarded([&] {
-    if (const Backend* device = device_at(index)) name = device->name().c_str();
-  });
-  return name;
-}
-
-sw_status sw_device(const char* name, DLDevice* device) {
-  return guarded(
-      [&] { *required(device, "device") = to_dlpack(device_named(required(name, "name"))); });
-}
-
-sw_status sw_allocate(DLDevice device, size_t size, void** memory) {
-  return guarded([&] {
-    *required(memory, "memory") = nullptr;
-    if (size > INT64_MAX / 2) fail(ErrorKind::Memory, "could not allocate ", size, " bytes");
-    *memory = from_dlpack(device).allocate(static_cast<int64_t>(size));
-  });
-}
-
-sw_status sw_free(DLDevice device, void* memory) {
-  return guarded([&] {
-    if (memory != nullptr) from_dlpack(device).release(static_cast<std::byte*>(memory));
-  });
 }
 
 sw_status sw_set_num_threads(int count) {

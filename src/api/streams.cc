@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "stridewise/dltensor.h"
 
 namespace stridewise {
 namespace {
@@ -53,7 +54,15 @@ const Queues& queues_of(const Backend& device) {
 Memory allocate_on(const Backend& device, int64_t bytes, void* stream) {
   const Accelerator* accelerator = device.accelerator();
   if (accelerator == nullptr) return allocate(device, bytes);
-  return {accelerator->allocate_on(bytes, stream), Release{&device}};
+  if (reinterpret_cast<intptr_t>(stream) != kPerThreadDefaultStream ||
+      device.id().type != kDLCUDA) {
+    return {accelerator->allocate_on(bytes, stream), Release{&device}};
+  }
+  // That handle is another stream in each thread, so reuse goes through the legacy stream, which
+  // all of them wait for.
+  Memory memory = allocate(device, bytes);
+  accelerator->note_use(memory.get(), stream);
+  return memory;
 }
 
 void wait_for_stream(const Backend& device, void* waiting, void* awaited) {

@@ -9,6 +9,10 @@
 
 namespace stridewise {
 
+// CUDA's handles of its two default streams, which DLPack uses too. Null is the legacy one.
+inline constexpr intptr_t kLegacyDefaultStream = 1;
+inline constexpr intptr_t kPerThreadDefaultStream = 2;
+
 const Queues& queues_of(const Backend& device);
 
 // For work on `stream`. It may be released as soon as that work is queued.

@@ -57,6 +57,8 @@ class Accelerator : public Queues {
  public:
   // The product, as its driver names it.
   virtual std::string description() const = 0;
+  // The same streams and events, past the allocator. Their waits leave a kernel's error for later.
+  virtual const Queues& driver_queues() const = 0;
 
   // Backend::release takes it back at once, and only later work on this stream reuses it.
   virtual std::byte* allocate_on(int64_t bytes, void* stream) const = 0;

@@ -17,6 +17,7 @@ class DeviceBackend final : public Backend, public Accelerator {
   DeviceId id() const override { return device_->id(); }
   const Accelerator* accelerator() const override { return this; }
   std::string description() const override { return device_->description(); }
+  const Queues& driver_queues() const override { return *device_; }
 
   StepPointer prepare(const AttentionProblem& problem, const Settings& settings) const override {
     return make_step(problem, settings, target());
