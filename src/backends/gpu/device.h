@@ -66,7 +66,8 @@ class Device : public Queues {
 
   // Everything but the source that decides a binary: the compiler, its options and the device.
   virtual std::string compiler_identity() const = 0;
-  // A failure carries the compiler's log. `binary`, unless null, receives what `load` takes.
+  // A failure carries the compiler's log. `binary`, unless null, receives what `load` takes, or
+  // nothing if that is not worth keeping.
   virtual FunctionPointer compile(const std::string& source, const Entry& entry,
                                   std::string* binary) const = 0;
   virtual FunctionPointer load(const std::string& binary, const Entry& entry) const = 0;
