@@ -1,6 +1,8 @@
 #include "backends/opencl/compiler.h"
 
+#include <cstdlib>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 namespace stridewise::opencl {
@@ -63,11 +65,22 @@ std::string binary_of(const Api& cl, Handle program) {
   return binary;
 }
 
+// PoCL generates code for any work-group size when asked for a binary, and then generates other
+// code at the first launch, unless told not to specialise. Asking would double the time of a cold
+// compile, and PoCL keeps the code that it runs in a cache of its own.
+bool binaries_save_time(const std::string& platform) {
+  if (platform != "Portable Computing Language") return true;
+  const char* specialises = std::getenv("POCL_WORK_GROUP_SPECIALIZATION");
+  return specialises != nullptr && std::string_view(specialises) == "0";
+}
+
 }  // namespace
 
 // Without -w, PoCL prints the number of warnings.
 Compiler::Compiler(Context& context, const Buffers& buffers)
     : context_(context), buffers_(buffers), options_("-cl-std=CL1.2 -w") {
+  offers_binaries_ = binaries_save_time(
+      property<std::string>(context.api().clGetPlatformInfo, context.platform(), kPlatformName));
   if (property<Flags>(context.api().clGetDeviceInfo, context.device(), kDeviceSingleConfig) &
       kCorrectlyRounded) {
     options_ += " -cl-fp32-correctly-rounded-divide-sqrt";
@@ -102,7 +115,7 @@ gpu::FunctionPointer Compiler::compile(const std::string& source, const gpu::Ent
       cl.clReleaseProgram);
   context_.check(status, "create a program");
   gpu::FunctionPointer function = build(program.get(), entry);
-  if (binary != nullptr) *binary = binary_of(cl, program.get());
+  if (binary != nullptr) *binary = offers_binaries_ ? binary_of(cl, program.get()) : "";
   return function;
 }
 

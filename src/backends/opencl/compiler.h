@@ -24,6 +24,7 @@ class Compiler {
   Context& context_;
   const Buffers& buffers_;
   std::string options_;
+  bool offers_binaries_;
 };
 
 // Drivers differ in what they do with a global size that is no int32.

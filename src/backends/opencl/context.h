@@ -36,6 +36,7 @@ class Context {
   ~Context();
 
   const std::string& name() const { return name_; }
+  Handle platform() const { return platform_; }
   Handle device() const { return device_; }
   bool is_inherited() const { return !driver_.process.is_current(); }
   void require_usable() const { driver_.process.require_current(name_); }
