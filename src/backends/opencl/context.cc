@@ -1,15 +1,74 @@
 #include "backends/opencl/context.h"
 
+#include <cstdlib>
+#include <thread>
 #include <utility>
-#include <vector>
 
 namespace stridewise::opencl {
+namespace {
+
+// PoCL generates a kernel's code on a thread of its own, after the launch has returned, and crashes
+// if the process meanwhile destroys LLVM's static objects. So pending work is finished at exit.
+class OpenContexts {
+ public:
+  // Never destroyed, because it is needed while static objects are.
+  static OpenContexts& all() {
+    static OpenContexts& contexts = *new OpenContexts;
+    return contexts;
+  }
+
+  void add(Context* context) {
+    [[maybe_unused]] static const int handler = std::atexit([] { all().finish(); });
+    const std::lock_guard lock(mutex_);
+    contexts_.insert(context);
+  }
+  void remove(Context* context) {
+    const std::lock_guard lock(mutex_);
+    contexts_.erase(context);
+  }
+  void finish() noexcept {
+    if (!process_.is_current()) return;
+    const std::lock_guard lock(mutex_);
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    std::erase_if(contexts_, [&](Context* context) {
+      try {
+        return !context->finish_all_by(deadline);  // not worth waiting for twice
+      } catch (const std::exception&) {
+        return true;  // nobody is left to tell
+      }
+    });
+  }
+
+ private:
+  // A caller's queue may be waiting for an event that will never come.
+  static constexpr std::chrono::seconds kPatience{30};
+
+  gpu::Process process_;
+  std::mutex mutex_;
+  std::unordered_set<Context*> contexts_;
+};
+
+// LLVM makes some static objects late, and those are destroyed before our atexit handler runs.
+// Only the exiting thread's own objects come earlier still, so the thread that loads the library,
+// which is nearly always the main one, gets such an object.
+[[maybe_unused]] const bool kFinishesBeforeExit = []() noexcept {
+  struct Finisher {
+    ~Finisher() { OpenContexts::all().finish(); }
+  };
+  thread_local const Finisher finisher;
+  return true;
+}();
+
+}  // namespace
 
 Context::Context(const Driver& driver, Handle platform, Handle device, std::string name)
-    : driver_(driver), platform_(platform), device_(device), name_(std::move(name)) {}
+    : driver_(driver), platform_(platform), device_(device), name_(std::move(name)) {
+  OpenContexts::all().add(this);
+}
 
 Context::~Context() {
   if (is_inherited()) return;
+  OpenContexts::all().remove(this);
   while (!queues_.empty()) destroy_queue(*queues_.begin());
 }
 
@@ -81,17 +140,49 @@ void Context::destroy_queue(Handle queue) noexcept {
   if (queues_.erase(queue) != 0) driver_.api.clReleaseCommandQueue(queue);
 }
 
-void Context::finish_all() {
+std::vector<Owned> Context::all_queues() {
   const Api& cl = api();
-  std::vector<Owned> queues;  // so that other threads can go on while this one waits
-  {
-    const std::lock_guard lock(mutex_);
-    for (Handle queue : queues_) {
-      check(cl.clRetainCommandQueue(queue), "retain a command queue");
-      queues.push_back(own(queue, cl.clReleaseCommandQueue));
+  std::vector<Owned> queues;
+  const std::lock_guard lock(mutex_);
+  for (Handle queue : queues_) {
+    check(cl.clRetainCommandQueue(queue), "retain a command queue");
+    queues.push_back(own(queue, cl.clReleaseCommandQueue));
+  }
+  return queues;
+}
+
+void Context::finish_all() {
+  for (const Owned& queue : all_queues()) {
+    check(api().clFinish(queue.get()), "finish a stream's work");
+  }
+}
+
+Owned Context::mark(Handle queue) const {
+  Handle marker = nullptr;
+  check(api().clEnqueueMarkerWithWaitList(queue, 0, nullptr, &marker), "record an event");
+  Owned owned = own(marker, api().clReleaseEvent);
+  // A driver may hold commands back until then, and polling or another queue would wait for ever.
+  check(api().clFlush(queue), "submit a stream's work");
+  return owned;
+}
+
+bool Context::is_reached(Handle marker) const {
+  Status state = kComplete;
+  check(api().clGetEventInfo(marker, kEventStatus, sizeof(state), &state, nullptr),
+        "query an event");
+  if (state < kComplete) refuse(state, "finish the work before an event");
+  return state == kComplete;
+}
+
+bool Context::finish_all_by(std::chrono::steady_clock::time_point deadline) {
+  for (const Owned& queue : all_queues()) {
+    const Owned marker = mark(queue.get());
+    while (!is_reached(marker.get())) {
+      if (std::chrono::steady_clock::now() > deadline) return false;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
-  for (const Owned& queue : queues) check(cl.clFinish(queue.get()), "finish a stream's work");
+  return true;
 }
 
 }  // namespace stridewise::opencl

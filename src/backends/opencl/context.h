@@ -2,10 +2,12 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <unordered_set>
+#include <vector>
 
 #include "backends/gpu/process.h"
 #include "backends/opencl/api.h"
@@ -58,10 +60,17 @@ class Context {
   Handle queue(void* stream);
   Handle create_queue();
   void destroy_queue(Handle queue) noexcept;
+  // A cl_event that stands for the work that is now on the queue.
+  Owned mark(Handle queue) const;
+  bool is_reached(Handle marker) const;
   void finish_all();
+  // False if work remains at the deadline.
+  bool finish_all_by(std::chrono::steady_clock::time_point deadline);
 
  private:
   Owned make_queue(Handle context) const;
+  // References of their own, so that other threads can go on while one waits for them.
+  std::vector<Owned> all_queues();
 
   const Driver& driver_;
   Handle platform_;

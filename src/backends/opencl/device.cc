@@ -96,14 +96,9 @@ class Device final : public gpu::Device {
   void destroy_event(void* event) const noexcept override { delete static_cast<Event*>(event); }
   void record(void* event, void* stream) const override {
     Event& ours = checked(event);
-    Handle queue = context_.queue(stream);
-    Handle marker = nullptr;
-    context_.check(cl().clEnqueueMarkerWithWaitList(queue, 0, nullptr, &marker), "record an event");
-    std::shared_ptr<void> owned = context_.own(marker, cl().clReleaseEvent);
-    // A driver may hold commands back until then, and polling or another queue would wait for ever.
-    context_.check(cl().clFlush(queue), "submit a stream's work");
+    std::shared_ptr<void> marker = context_.mark(context_.queue(stream));
     const std::lock_guard lock(ours.mutex);
-    ours.marker.swap(owned);
+    ours.marker.swap(marker);
   }
   void wait(void* stream, void* event) const override {
     Handle queue = context_.queue(stream);
@@ -115,7 +110,7 @@ class Device final : public gpu::Device {
   }
   bool is_done(void* event) const override {
     const std::shared_ptr<void> marker = latest_marker(event);
-    return !marker || is_complete(marker.get());
+    return !marker || context_.is_reached(marker.get());
   }
   void synchronize_event(void* event) const override {
     const std::shared_ptr<void> latest = latest_marker(event);
@@ -162,16 +157,9 @@ class Device final : public gpu::Device {
     const std::lock_guard lock(ours.mutex);
     return ours.marker;
   }
-  bool is_complete(Handle marker) const {
-    Status state = kComplete;
-    context_.check(cl().clGetEventInfo(marker, kEventStatus, sizeof(state), &state, nullptr),
-                   "query an event");
-    if (state < kComplete) context_.refuse(state, "finish the work before an event");
-    return state == kComplete;
-  }
   uint64_t nanoseconds_at(void* event, const char* operand) const {
     const std::shared_ptr<void> marker = latest_marker(event);
-    if (!marker || !is_complete(marker.get())) {
+    if (!marker || !context_.is_reached(marker.get())) {
       fail(ErrorKind::Value, name(), ": ", operand, ": expected an event that is done, got one ",
            marker ? "that is pending" : "that was never recorded");
     }
