@@ -68,8 +68,8 @@ std::string binary_of(const Api& cl, Handle program) {
 // PoCL generates code for any work-group size when asked for a binary, and then generates other
 // code at the first launch, unless told not to specialise. Asking would double the time of a cold
 // compile, and PoCL keeps the code that it runs in a cache of its own.
-bool binaries_save_time(const std::string& platform) {
-  if (platform != "Portable Computing Language") return true;
+bool binaries_save_time(const Context& context) {
+  if (!context.is_pocl()) return true;
   const char* specialises = std::getenv("POCL_WORK_GROUP_SPECIALIZATION");
   return specialises != nullptr && std::string_view(specialises) == "0";
 }
@@ -79,8 +79,7 @@ bool binaries_save_time(const std::string& platform) {
 // Without -w, PoCL prints the number of warnings.
 Compiler::Compiler(Context& context, const Buffers& buffers)
     : context_(context), buffers_(buffers), options_("-cl-std=CL1.2 -w") {
-  offers_binaries_ = binaries_save_time(
-      property<std::string>(context.api().clGetPlatformInfo, context.platform(), kPlatformName));
+  offers_binaries_ = binaries_save_time(context);
   if (property<Flags>(context.api().clGetDeviceInfo, context.device(), kDeviceSingleConfig) &
       kCorrectlyRounded) {
     options_ += " -cl-fp32-correctly-rounded-divide-sqrt";

@@ -9,11 +9,12 @@ namespace {
 
 // PoCL generates a kernel's code on a thread of its own, after the launch has returned, and crashes
 // if the process meanwhile destroys LLVM's static objects. So pending work is finished at exit.
-class OpenContexts {
+// Other drivers are left alone: Oclgrind, for one, crashes if it is called that late.
+class PoclContexts {
  public:
   // Never destroyed, because it is needed while static objects are.
-  static OpenContexts& all() {
-    static OpenContexts& contexts = *new OpenContexts;
+  static PoclContexts& all() {
+    static PoclContexts& contexts = *new PoclContexts;
     return contexts;
   }
 
@@ -53,7 +54,7 @@ class OpenContexts {
 // which is nearly always the main one, gets such an object.
 [[maybe_unused]] const bool kFinishesBeforeExit = []() noexcept {
   struct Finisher {
-    ~Finisher() { OpenContexts::all().finish(); }
+    ~Finisher() { PoclContexts::all().finish(); }
   };
   thread_local const Finisher finisher;
   return true;
@@ -63,13 +64,18 @@ class OpenContexts {
 
 Context::Context(const Driver& driver, Handle platform, Handle device, std::string name)
     : driver_(driver), platform_(platform), device_(device), name_(std::move(name)) {
-  OpenContexts::all().add(this);
+  if (is_pocl()) PoclContexts::all().add(this);
 }
 
 Context::~Context() {
   if (is_inherited()) return;
-  OpenContexts::all().remove(this);
+  PoclContexts::all().remove(this);
   while (!queues_.empty()) destroy_queue(*queues_.begin());
+}
+
+bool Context::is_pocl() const {
+  return property<std::string>(api().clGetPlatformInfo, platform_, kPlatformName) ==
+         "Portable Computing Language";
 }
 
 void Context::refuse(Status status, const std::string& action) const {

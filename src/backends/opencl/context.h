@@ -38,7 +38,7 @@ class Context {
   ~Context();
 
   const std::string& name() const { return name_; }
-  Handle platform() const { return platform_; }
+  bool is_pocl() const;
   Handle device() const { return device_; }
   bool is_inherited() const { return !driver_.process.is_current(); }
   void require_usable() const { driver_.process.require_current(name_); }
