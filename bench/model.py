@@ -24,7 +24,7 @@ from llama_config import parse_config
 
 def generate_with_transformers(model: Any, prompt: list[int], limit: int) -> Iterator[int]:
     """A bare greedy loop, which is quicker than its `generate`."""
-    tokens, cache = torch.tensor([prompt]), None
+    tokens, cache = torch.tensor([prompt], device=model.device), None
     for _ in range(limit):
         with torch.inference_mode():
             output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=33)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=sw.get_num_threads())
+    parser.add_argument("--device", choices=sw.devices(), default="cpu")
     arguments = parser.parse_args()
     sw.set_num_threads(arguments.threads)
     torch.set_num_threads(arguments.threads)
@@ -53,10 +54,16 @@ def main() -> None:
 
     folder = fetch(arguments.model, [*SMALL_FILES, "model*.safetensors"])
     config = parse_config(read_json(folder / "config.json"))
-    ours = Model(config, Weights(folder), arguments.dtype, "cpu")
+    ours = Model(config, Weights(folder), arguments.dtype, arguments.device)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=arguments.dtype)
-    print(f"{arguments.model} in {arguments.dtype}; {describe_machine()}")
-    print(f"transformers {transformers.__version__}, PyTorch {torch.__version__}; median tok/s")
+    # PyTorch has no OpenCL, and not every build has CUDA. It then stays on the CPU.
+    if arguments.device.startswith("cuda") and torch.cuda.is_available():
+        theirs.to(arguments.device)
+    print(f"{arguments.model} in {arguments.dtype}; {describe_machine(arguments.device)}")
+    print(
+        f"transformers {transformers.__version__}, PyTorch {torch.__version__} on {theirs.device}; "
+        "median tok/s"
+    )
     for length in arguments.prompt_tokens:
         prompt = Random(0).choices(range(config.vocabulary), k=length)
         samples = [

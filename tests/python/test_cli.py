@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from devices import is_stand_in
 from numerics import BF16, F32
 from stridewise.cli import main
 
@@ -16,7 +17,9 @@ def test_devices(capsys):
     assert main(["devices"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines] == sw.devices()
-    assert f"{sw.get_num_threads()} threads, {sw.get_instruction_set()}" in lines[0]
+    assert f"{sw.get_instruction_set()}, {sw.get_num_threads()} thread" in lines[0]
+    for line, name in zip(lines, sw.devices(), strict=True):
+        assert sw.describe_device(name) in line
 
 
 @pytest.mark.parametrize("command", ["ops", "ops --device cpu"])
@@ -50,13 +53,22 @@ def test_explain_needs_no_memory(capsys):
     assert "[1000000000000]" in capsys.readouterr().out
 
 
-def test_bench():
+def test_explain_on_an_accelerator(device, capsys):
+    assert main(["explain", "--device", device, "--sources", "silu", "float32[5,8]:[-8,1]"]) == 0
+    plan = sw.plan("silu", sw.empty((5, 8), device=device)[::-1])
+    assert capsys.readouterr() == ("\n".join([plan.explain(), *plan.sources()]), "")
+
+
+# The stand-in for the CUDA driver would take minutes over the copy alone.
+@pytest.mark.parametrize("device", [name for name in sw.devices() if not is_stand_in(name)])
+def test_bench(device):
     # In a process of its own, because it changes the allocator's settings.
-    arguments = ["bench", "-k", "add.tiny", "--dtype", "float16", "--threads", "1"]
-    command = [sys.executable, "-m", "stridewise", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    (line,) = (line for line in done.stdout.splitlines() if line.startswith("add"))
-    assert float(re.match(r"add\.tiny +float16 +([\d.]+) .* GB/s", line)[1]) > 0
+    arguments = ["bench", "-k", "add(.tiny)? ", "--dtype", "float16", "--threads", "1"]
+    command = [sys.executable, "-m", "stridewise", *arguments, "--device", device, "--scale", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
+    times = re.findall(r"^add(?:\.tiny)? +float16 +([\d.]+) .* GB/s", done.stdout, re.MULTILINE)
+    assert [float(time) > 0 for time in times] == [True, True]
+    assert re.search(r"cases, of copy: .*\(add float16\); [01] of 1 reach", done.stdout)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +86,10 @@ def test_bench():
         ("explain sum float32[3] colour=1", "got 'colour'"),
         ("bench -k nothing-like-it", "no case matches"),
         ("bench -k (", "unterminated"),
+        ("explain --device abacus silu float32[3]", "got 'abacus'"),
         ("bench --threads 0", "got 0"),
+        ("bench --scale 0", "got 0"),
+        ("bench --device abacus", "got 'abacus'"),
     ],
 )
 def test_bad_input(command, message, capsys):

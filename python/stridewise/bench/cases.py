@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,14 @@ class Case:
     keywords: dict[str, Any] = field(default_factory=dict)
     flops: int = 0  # set where arithmetic is the limit, and not memory
     moved_bytes: Callable[[Any], int] | None = None  # from the result; by default, all operands'
+    large: bool = True  # its time is that of its work, and not of the call around it
+
+
+def size_bytes(value: Any) -> int:
+    """0 for what is not a tensor."""
+    if not isinstance(value, np.ndarray | sw.Tensor):
+        return 0
+    return int(math.prod(value.shape) * value.dtype.itemsize)
 
 
 def torch_rope(torch: Any, x: Any, positions: Any, sin: Any, cos: Any) -> Any:
@@ -28,7 +36,7 @@ def torch_rope(torch: Any, x: Any, positions: Any, sin: Any, cos: Any) -> Any:
 
 
 def torch_causal_softmax(torch: Any, x: Any) -> Any:
-    future = torch.ones(x.shape[-2:], dtype=torch.bool).triu(1)
+    future = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
     return x.masked_fill(future, -math.inf).softmax(-1)
 
 
@@ -44,17 +52,40 @@ def contiguous(torch: Any, x: Any) -> Any:
     return x.contiguous()
 
 
+def swapped(x: Any, first: int = 0, second: int = 1) -> Any:
+    axes = list(range(x.ndim))
+    axes[first], axes[second] = second, first
+    return x.transpose(axes) if isinstance(x, np.ndarray) else x.permute(axes)
+
+
+def halves(x: Any) -> tuple[Any, Any]:
+    return x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+
+
 class Cases:
-    def __init__(self, dtype: str) -> None:
-        self.dtype, self.random = dtype, np.random.default_rng(0)
+    """`scale` multiplies the work of the large cases."""
+
+    def __init__(self, dtype: str, device: str, scale: int) -> None:
+        self.dtype, self.device, self.scale = dtype, device, scale
+        self.random = np.random.default_rng(0)
+
+    def placed(self, array: Any) -> Any:
+        return array if self.device == "cpu" else sw.asarray(array, device=self.device)
 
     def __call__(self, *shape: int) -> Any:
-        return sw.cast(self.random.standard_normal(shape, np.float32), self.dtype)
+        if self.device == "cpu":
+            return sw.cast(self.random.standard_normal(shape, np.float32), self.dtype)
+        # Drawing gigabytes on the host would take longer than the benchmark, so values repeat.
+        count = math.prod(shape)
+        period = min(count, 1_000_003)
+        drawn = self.placed(sw.cast(self.random.standard_normal(period, np.float32), self.dtype))
+        repeated = sw.rearrange(drawn.as_strided((math.ceil(count / period), period), (0, 1)))
+        return repeated.reshape(-1)[:count].reshape(shape)
 
     def __iter__(self) -> Iterator[Case]:
-        for suffix, rows in (("", 1536), (".small", 24)):
-            for case in self.streaming(rows, 3072):
-                yield Case(case.name + suffix, case.arguments, case.in_torch, case.keywords)
+        yield from self.streaming(1536 * self.scale, 3072)
+        for case in self.streaming(24, 3072):
+            yield replace(case, name=f"{case.name}.small", large=False)
         yield from self.products()
         yield from self.others()
 
@@ -63,7 +94,7 @@ class Cases:
         for name in ("add", "sub", "mul", "div"):
             yield Case(name, lambda: (t(rows, width), t(rows, width)))
         yield Case("add.bias", lambda: (t(rows, width), t(width)))
-        yield Case("add.transposed", lambda: (t(rows, width), t(width, rows).T))
+        yield Case("add.transposed", lambda: (t(rows, width), swapped(t(width, rows))))
         yield Case("mul.number", lambda: (t(rows, width), 0.5))
         other = "bfloat16" if self.dtype == "float32" else "float32"
         yield Case(
@@ -74,64 +105,74 @@ class Cases:
         yield Case("gelu.tanh", lambda: (t(rows, width),), keywords={"approximate": "tanh"})
         yield Case(
             "swiglu",
-            lambda: tuple(np.split(t(rows, 2 * width), 2, -1)),
+            lambda: halves(t(rows, 2 * width)),
             lambda torch, gate, up: torch.nn.functional.silu(gate) * up,
         )
         yield Case(
             "rope",
-            lambda: (t(rows, width // 128, 128), np.arange(rows), t(rows, 64), t(rows, 64)),
+            lambda: (
+                t(rows, width // 128, 128),
+                t.placed(np.arange(rows)),
+                t(rows, 64),
+                t(rows, 64),
+            ),
             torch_rope,
         )
-        yield Case("rearrange.transpose", lambda: (t(width, rows).T,), contiguous)
-        yield Case(
-            "rearrange.heads", lambda: (t(rows, width // 128, 128).swapaxes(0, 1),), contiguous
-        )
+        yield Case("rearrange.transpose", lambda: (swapped(t(width, rows)),), contiguous)
+        yield Case("rearrange.heads", lambda: (swapped(t(rows, width // 128, 128)),), contiguous)
         for name in ("sum", "amax", "argmax", "softmax"):
             for variant, dim in (("inner", 1), ("outer", 0)):
                 yield Case(f"{name}.{variant}", lambda: (t(rows, width),), keywords={"dim": dim})
         yield Case("rms_norm", lambda: (t(rows, width), (width,), t(width), 1e-5))
 
     def products(self) -> Iterator[Case]:
-        t = self
+        t, scale, side = self, self.scale, round(1000 * math.sqrt(self.scale))
 
-        def linear(rows: int, depth: int = 3072, width: int = 3072) -> Case:
+        def linear(rows: int, depth: int = 3072, width: int = 3072 * scale) -> Case:
             flops = 2 * rows * depth * width if rows > 8 else 0
             return Case(
                 f"linear.rows{rows}", lambda: (t(rows, depth), t(width, depth)), flops=flops
             )
 
         yield from map(linear, (1, 4, 16, 100, 768))
-        yield Case("matmul.vector", lambda: (t(3072), t(3072, 3072)))
-        yield Case("matmul.square", lambda: (t(1000, 1000), t(1000, 1000)), flops=2 * 1000**3)
+        yield Case("matmul.vector", lambda: (t(3072), t(3072, 3072 * scale)))
+        yield Case("matmul.square", lambda: (t(side, side), t(side, side)), flops=2 * side**3)
         yield Case(
             "gemm.batched",
-            lambda: (t(24, 384, 128), t(24, 384, 128).swapaxes(1, 2)),
+            lambda: (t(24 * scale, 384, 128), swapped(t(24 * scale, 384, 128), 1, 2)),
             lambda torch, a, b, alpha: torch.baddbmm(a[:, :, :1], a, b, beta=0, alpha=alpha),
             {"alpha": 0.125},
-            flops=2 * 24 * 384 * 384 * 128,
+            flops=2 * scale * 24 * 384 * 384 * 128,
         )
         yield Case(
             "scaled_dot_product_attention.prefill",
-            lambda: (t(1, 24, 768, 128), t(1, 8, 768, 128), t(1, 8, 768, 128)),
+            lambda: (t(scale, 24, 768, 128), t(scale, 8, 768, 128), t(scale, 8, 768, 128)),
             keywords={"is_causal": True, "enable_gqa": True},
-            flops=2 * 24 * 768 * 768 * 128,
+            flops=2 * scale * 24 * 768 * 768 * 128,
         )
         yield Case(
             "scaled_dot_product_attention.decode",
-            lambda: (t(1, 24, 1, 128), t(1, 8, 6000, 128), t(1, 8, 6000, 128)),
+            lambda: (t(scale, 24, 1, 128), t(scale, 8, 6000, 128), t(scale, 8, 6000, 128)),
             keywords={"enable_gqa": True},
         )
 
     def others(self) -> Iterator[Case]:
-        t, uniform = self, np.array([0.37], np.float32)
-        yield Case("causal_softmax", lambda: (t(24, 384, 384),), torch_causal_softmax)
+        t, scale, uniform = self, self.scale, np.array([0.37], np.float32)
+        yield Case("causal_softmax", lambda: (t(24 * scale, 384, 384),), torch_causal_softmax)
         yield Case(
             "embedding",
-            lambda: (self.random.integers(8192, size=768), t(8192, 3072)),
-            moved_bytes=lambda result: int(2 * result.nbytes),
+            lambda: (
+                t.placed(self.random.integers(8192 * scale, size=768 * scale)),
+                t(8192 * scale, 3072),
+            ),
+            moved_bytes=lambda result: 2 * size_bytes(result),
         )
         for name, value in (("top_k", 40), ("top_p", 0.9)):
             yield Case(
-                f"sample.{name}", lambda: (t(1, 128256), uniform), torch_sample, {name: value}
+                f"sample.{name}",
+                lambda: (t(1, 128256), t.placed(uniform)),
+                torch_sample,
+                {name: value},
+                large=False,
             )
-        yield Case("add.tiny", lambda: (t(8), t(8)))
+        yield Case("add.tiny", lambda: (t(8), t(8)), large=False)

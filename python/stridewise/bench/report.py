@@ -6,6 +6,7 @@ import importlib.util
 import re
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,15 @@ import numpy as np
 
 import stridewise as sw
 from stridewise import _core
-from stridewise.bench.cases import Case, Cases
+from stridewise.bench.cases import Case, Cases, size_bytes
 from stridewise.bench.timing import describe_machine, measure
+
+# Every large case then moves at least 150 MB. The L2 cache of an H200 holds 60 MB.
+ACCELERATOR_SCALE = 16
 
 
 def as_torch(torch: Any, value: Any) -> Any:
-    return torch.from_dlpack(sw.asarray(value)) if isinstance(value, np.ndarray) else value
+    return torch.from_dlpack(sw.asarray(value)) if size_bytes(value) else value
 
 
 def torch_call(torch: Any, case: Case, name: str, arguments: Sequence[Any]) -> Callable[[], Any]:
@@ -29,31 +33,88 @@ def torch_call(torch: Any, case: Case, name: str, arguments: Sequence[Any]) -> C
     return partial(function, *(as_torch(torch, value) for value in arguments), **case.keywords)
 
 
-def plain_copy(moved_bytes: int) -> Callable[[], Any]:
-    """A contiguous copy that reads and writes as many bytes, and so meets the same caches."""
-    source, target = np.ones((2, moved_bytes // 2), np.uint8)
-    return partial(sw.rearrange, source, target)
+def torch_for(device: str) -> Any:
+    """PyTorch, if it is installed and runs on the device; otherwise None."""
+    if device.startswith("opencl") or not importlib.util.find_spec("torch"):
+        return None
+    torch = importlib.import_module("torch")
+    torch.set_num_threads(sw.get_num_threads())
+    return torch if device == "cpu" or torch.cuda.is_available() else None
 
 
-def run_case(case: Case, dtype: str, torch: Any, peak_flops: float) -> float | None:
-    """Prints the case's line, and returns its speed-up over PyTorch."""
-    name, arguments = case.name.split(".")[0], case.arguments()
-    ours = partial(getattr(sw, name), *arguments, **case.keywords)
-    result = ours()
-    moved = sum(value.nbytes for value in (*arguments, result) if isinstance(value, np.ndarray))
-    moved = case.moved_bytes(result) if case.moved_bytes else moved
-    peers = [torch_call(torch, case, name, arguments)] if torch else []
-    mine, copy, *theirs = measure(ours, plain_copy(moved), *peers)
-    if case.flops:
-        rate = case.flops / mine.median
-        limit = f"{rate / 1e9:7.1f} GFLOP/s{rate / peak_flops:6.0%} of peak"
-    else:
-        limit = f"{moved / mine.median / 1e9:7.1f} GB/s   {copy.median / mine.median:6.0%} of copy"
-    speedup = theirs[0].median / mine.median if theirs else None
-    beside = f"{theirs[0].median * 1e6:11.1f}{speedup:9.2f}x" if theirs else ""
-    line = f"{case.name:38}{dtype:9}{mine.median * 1e6:10.1f}{mine.spread:7.0%} {limit}{beside}"
-    print(line, flush=True)
-    return speedup
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    share_of_copy: float | None  # of large cases that memory limits
+    speedup: float | None  # over PyTorch
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: str
+    torch: Any
+    peak_flops: float | None  # known for the CPU only
+
+    def plain_copy(self, moved_bytes: int) -> Callable[[], Any]:
+        """A contiguous copy that reads and writes as many bytes, and so meets the same caches."""
+        if self.device == "cpu":
+            return partial(sw.rearrange, *np.ones((2, moved_bytes // 2), np.uint8))
+        source, target = (sw.empty(moved_bytes // 2, "uint8", self.device) for _ in range(2))
+        # Pages that were never written all read as one, where the device is a CPU.
+        one = sw.asarray(np.ones(1, np.uint8), self.device)
+        sw.rearrange(one.as_strided(source.shape, [0]), source)
+        if self.torch:  # its copy is the driver's, so we are not measured against ourselves
+            return partial(as_torch(self.torch, target).copy_, as_torch(self.torch, source))
+        return partial(sw.rearrange, source, target)
+
+    def print_header(self, copied_bytes: int) -> None:
+        seconds = measure(self.device, self.plain_copy(copied_bytes), rounds=5)[0].median
+        peak = f"float32 FMA peak {self.peak_flops / 1e9:.0f} GFLOP/s, " if self.peak_flops else ""
+        peer = f"PyTorch {self.torch.__version__}" if self.torch else "no PyTorch for this device"
+        print(describe_machine(self.device))
+        print(f"{peak}copy {copied_bytes / seconds / 1e9:.1f} GB/s; {peer}")
+        header = f"{'case':47}{'median us':>10}{'spread':>7}{'rate':>10}{'':22}"
+        print(header + f"{'torch us':>11}{'speed-up':>10}" if self.torch else header.rstrip())
+
+    def run_case(self, case: Case, dtype: str) -> Outcome:
+        """Prints the case's line."""
+        name, arguments = case.name.split(".")[0], case.arguments()
+        ours = partial(getattr(sw, name), *arguments, **case.keywords)
+        result = ours()
+        moved = sum(map(size_bytes, (*arguments, result)))
+        moved = case.moved_bytes(result) if case.moved_bytes else moved
+        peers = [torch_call(self.torch, case, name, arguments)] if self.torch else []
+        mine, copy, *theirs = measure(self.device, ours, self.plain_copy(moved), *peers)
+        share = copy.median / mine.median
+        if case.flops:
+            rate = case.flops / mine.median
+            of_peak = f"{rate / self.peak_flops:6.0%} of peak" if self.peak_flops else ""
+            limit = f"{rate / 1e9:9.1f} GFLOP/s{of_peak:14}"
+        else:
+            limit = f"{moved / mine.median / 1e9:9.1f} GB/s   {share:6.0%} of copy"
+        speedup = theirs[0].median / mine.median if theirs else None
+        beside = f"{theirs[0].median * 1e6:11.1f}{speedup:9.2f}x" if theirs else ""
+        line = f"{case.name:38}{dtype:9}{mine.median * 1e6:10.1f}{mine.spread:7.0%} {limit}{beside}"
+        print(line.rstrip(), flush=True)
+        limited_by_memory = case.large and not case.flops
+        return Outcome(f"{case.name} {dtype}", share if limited_by_memory else None, speedup)
+
+
+def print_summary(outcomes: Sequence[Outcome]) -> None:
+    def line(title: str, ratios: dict[str, float | None], goal: float) -> None:
+        known = {name: ratio for name, ratio in ratios.items() if ratio}
+        if known:
+            lowest = min(known, key=known.__getitem__)
+            print(
+                f"{title}: geometric mean {statistics.geometric_mean(known.values()):.2f}x, "
+                f"lowest {known[lowest]:.2f}x ({lowest}); "
+                f"{sum(ratio >= goal for ratio in known.values())} of {len(known)} reach {goal}x"
+            )
+
+    streaming = [outcome for outcome in outcomes if outcome.share_of_copy]
+    line("large memory-bound cases, of copy", {o.name: o.share_of_copy for o in streaming}, 0.85)
+    line("large memory-bound cases, over PyTorch", {o.name: o.speedup for o in streaming}, 1.0)
+    line("all cases, over PyTorch", {o.name: o.speedup for o in outcomes}, 1.0)
 
 
 def keep_heap_pages() -> None:
@@ -65,29 +126,21 @@ def keep_heap_pages() -> None:
         mallopt(trim_threshold, 2**31 - 1)
 
 
-def run(pattern: str, dtypes: Sequence[str]) -> None:
+def run(pattern: str, dtypes: Sequence[str], device: str, scale: int | None) -> None:
+    if scale is None:
+        scale = 1 if device == "cpu" else ACCELERATOR_SCALE
+    if scale < 1:
+        raise ValueError(f"--scale: expected 1 or more, got {scale}")
     chosen = [
         (case, dtype)
         for dtype in dtypes
-        for case in Cases(dtype)
+        for case in Cases(dtype, device, scale)
         if re.search(pattern, f"{case.name} {dtype}")
     ]
     if not chosen:
         raise ValueError(f"no case matches {pattern!r}; cases are named like 'sum.outer float32'")
-    torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
-    if torch:
-        torch.set_num_threads(sw.get_num_threads())
     keep_heap_pages()
-    peak_flops, copied = _core.measure_peak_flops(), 256 << 20
-    bandwidth = copied / measure(plain_copy(copied), rounds=5)[0].median
-    print(describe_machine())
-    print(
-        f"float32 FMA peak {peak_flops / 1e9:.0f} GFLOP/s, copy {bandwidth / 1e9:.1f} GB/s; "
-        + (f"PyTorch {torch.__version__}" if torch else "PyTorch is not installed")
-    )
-    header = f"{'case':47}{'median us':>10}{'spread':>7}{'rate':>8}{'':22}"
-    print(header + f"{'torch us':>11}{'speed-up':>10}" if torch else header.rstrip())
-    speedups = [s for case, dtype in chosen if (s := run_case(case, dtype, torch, peak_flops))]
-    if speedups:
-        mean = statistics.geometric_mean(speedups)
-        print(f"{len(speedups)} cases; geometric mean {mean:.2f}x, lowest {min(speedups):.2f}x")
+    on_cpu = device == "cpu"
+    bench = Bench(device, torch_for(device), _core.measure_peak_flops() if on_cpu else None)
+    bench.print_header(copied_bytes=256 << 20 if on_cpu else scale * (64 << 20))
+    print_summary([bench.run_case(case, dtype) for case, dtype in chosen])

@@ -20,14 +20,19 @@ class Timing:
     spread: float  # the interquartile range over the median
 
 
-def measure(*functions: Callable[[], object], rounds: int = 9) -> list[Timing]:
-    """Times the functions in turn, round after round, so that they meet the same noise."""
+def measure(device: str, *functions: Callable[[], object], rounds: int = 9) -> list[Timing]:
+    """Times the functions in turn, round after round, so that they meet the same noise.
+
+    A batch of calls ends when the device has done them all, on whichever streams.
+    """
 
     def batch(function: Callable[[], object], calls: int) -> float:
-        function()  # brings its data into the caches
+        function()  # brings its data into the caches, and compiles its kernels
+        sw.synchronize(device)
         start = time.perf_counter()
         for _ in range(calls):
             function()
+        sw.synchronize(device)
         return (time.perf_counter() - start) / calls
 
     sizes = [math.ceil(BATCH_SECONDS / max(batch(function, 1), 1e-7)) for function in functions]
@@ -36,7 +41,9 @@ def measure(*functions: Callable[[], object], rounds: int = 9) -> list[Timing]:
     return [Timing(median, (high - low) / median) for low, median, high in quartiles]
 
 
-def describe_machine() -> str:
+def describe_machine(device: str) -> str:
+    if device != "cpu":
+        return f"{device}: {sw.describe_device(device)}"
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = model[1] if model else platform.machine()
