@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 import generate
 import llama
 from checkpoint import ModelError, Weights, fetch, read_json
+from devices import accelerators, is_stand_in
 from llama_config import parse_config
 from numerics import BF16, normal
 from text import Tokenizer
@@ -26,20 +27,24 @@ def transformers(torch):
     return pytest.importorskip("transformers", reason="needs transformers to compare with")
 
 
-def load(folder, dtype="float32"):
+def load(folder, dtype="float32", device="cpu"):
     config = parse_config(read_json(folder / "config.json"))
-    return llama.Model(config, Weights(folder), dtype, "cpu")
+    return llama.Model(config, Weights(folder), dtype, device)
 
 
-def test_the_real_model_agrees_with_transformers(torch, transformers):
+@pytest.fixture
+def real_model():
     try:
-        folder = fetch(generate.DEFAULT_MODEL, [*generate.SMALL_FILES, "model*.safetensors"])
+        return fetch(generate.DEFAULT_MODEL, [*generate.SMALL_FILES, "model*.safetensors"])
     except ModelError as error:
         pytest.skip(str(error))
-    model, tokenizer = load(folder), Tokenizer(folder)
-    their_model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def test_the_real_model_agrees_with_transformers(torch, transformers, real_model):
+    model, tokenizer = load(real_model), Tokenizer(real_model)
+    their_model = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     their_model.generation_config.eos_token_id = None
-    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
     for chat, text in (
         (True, "Explain in two sentences why the sky is blue."),
         (True, "Écris un poème sur la mer 🌊"),
@@ -108,6 +113,40 @@ def test_logits_agree_with_transformers(label, tmp_path, torch, transformers):
             assert_allclose(logits.numpy(), want[end - 1], rtol=0, atol=2e-4)
 
 
+def save_random_model(folder, settings):
+    (folder / "config.json").write_text(json.dumps(SMALL | settings))
+    c, random = parse_config(read_json(folder / "config.json")), np.random.default_rng(0)
+    queries, keys = c.heads * c.head_width, c.key_heads * c.head_width
+    projections = {
+        **{"self_attn.q": (queries, c.hidden), "self_attn.o": (c.hidden, queries)},
+        **{f"self_attn.{name}": (keys, c.hidden) for name in "kv"},
+        **{f"mlp.{name}": (c.intermediate, c.hidden) for name in ("gate", "up")},
+        "mlp.down": (c.hidden, c.intermediate),
+    }
+    layer = {f"{name}_proj.weight": shape for name, shape in projections.items()}
+    layer |= {f"{name}_layernorm.weight": c.hidden for name in ("input", "post_attention")}
+    if settings["model_type"] == "qwen2":
+        layer |= {f"self_attn.{n}_proj.bias": projections[f"self_attn.{n}"][0] for n in "qkv"}
+    if settings["model_type"] == "qwen3":
+        layer |= {f"self_attn.{name}_norm.weight": c.head_width for name in "qk"}
+    shapes = {f"model.layers.{i}.{name}": shape for i in (0, 1) for name, shape in layer.items()}
+    shapes |= {f"{n}.weight": (c.vocabulary, c.hidden) for n in ("model.embed_tokens", "lm_head")}
+    weights = {
+        name: random.normal(1 if "norm" in name else 0, 0.2, shape).astype(BF16)
+        for name, shape in (shapes | {"model.norm.weight": c.hidden}).items()
+    }
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("label", ["llama.untied", "mistral", "qwen2", "qwen3"])
+def test_an_accelerator_gives_the_cpus_greedy_tokens(label, device, tmp_path):
+    save_random_model(tmp_path, {"model_type": label.split(".")[0]} | ARCHITECTURES[label])
+    prompt = list(range(5, 250, 11))
+    want = list(llama.generate(load(tmp_path), prompt, 12))
+    assert len(set(want)) > 6, "a model that repeats itself would show little"
+    assert list(llama.generate(load(tmp_path, device=device), prompt, 12)) == want
+
+
 # No byte occurs twice, so a model can recite this from the last token alone.
 ANSWER = "ok é→🙂!"
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}>"
@@ -163,7 +202,7 @@ def command(model, *arguments, python=(), **environment):
         env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1"} | environment,
         capture_output=True,
         encoding="utf-8",
-        timeout=120,
+        timeout=600,
     )
 
 
@@ -185,6 +224,20 @@ def test_the_command(arguments, want, reciter):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "stridewise" in imported
     assert not imported & {"torch", "transformers"}
+
+
+def test_the_command_on_an_accelerator(device, reciter):
+    done = command(reciter, "--device", device)
+    assert (done.returncode, done.stdout) == (0, ANSWER), done.stderr
+
+
+# The stand-in for the CUDA driver would take hours.
+@pytest.mark.parametrize("device", [name for name in accelerators() if not is_stand_in(name)])
+def test_the_real_model_on_an_accelerator(device, real_model):
+    arguments = "--raw", "--prompt", "The three primary colours are", "--max-tokens", "12"
+    want, got = (command(real_model, *arguments, "--device", name) for name in ("cpu", device))
+    assert len(want.stdout.split()) > 3
+    assert (got.returncode, got.stdout) == (0, want.stdout), got.stderr
 
 
 def test_a_seed_repeats_a_sample(reciter):
