@@ -1,0 +1,134 @@
+"""Small cases of the operator table that between them reach every kernel and strategy.
+
+They are for tools that are slow or that look at each kernel. As a program, this file runs them, so
+that a checker such as Oclgrind or compute-sanitizer can watch:
+
+    python samples.py DEVICE [ENGINE...]
+"""
+
+import dataclasses
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+import stridewise as sw
+from cases import Case
+from checking import problem, run_case
+from layouts import Guarded
+from table import TABLE
+
+ATTENTION = "scaled_dot_product_attention"
+
+
+class Sample(NamedTuple):
+    label: str  # of a row of the table
+    dtype: str
+    size: tuple  # as in that row's sizes
+    layout: str = "dense"
+    output: str = "dense"
+
+    def __str__(self):
+        return "-".join(map(str, self)).replace(" ", "")
+
+    def row(self):
+        (op,) = (op for op in TABLE if op.label == self.label)
+        return dataclasses.replace(op, sizes=(self.size,))
+
+    def run(self, device):
+        case = Case(0, "plain", self.layout, self.output)
+        run_case(self.row(), np.dtype(self.dtype), device, case)
+
+    def plan(self, device):
+        op, dtype = self.row(), np.dtype(self.dtype)
+        arguments, want, _ = problem(op, dtype, 0, "plain")
+        keywords = {
+            name: Guarded(v, self.layout, device).tensor if isinstance(v, np.ndarray) else v
+            for name, v in arguments.items()
+        }
+        out = Guarded(np.zeros(want.shape, op.result(dtype)), self.output, device).tensor
+        return sw.plan(op.name, **keywords | {"out": keywords.get(self.output, out)})
+
+
+SAMPLES = {
+    "map": [
+        Sample("add", "float32", ((1100,), (1100,))),
+        Sample("add", "bfloat16", ((5, 40), (40,)), output="input"),
+        Sample("mul", "float16", ((33, 35), (33, 35)), "transposed"),
+        Sample("sub", "int64", ((3, 5, 7), (5, 1)), "record", "unaligned"),
+        Sample("div.floor", "int32", ((300,), (300,))),
+        Sample("gelu", "bfloat16", (304,)),
+        Sample("gelu.tanh", "float64", (3, 17), "reversed"),
+        Sample("swiglu", "float16", (3, 48), "padded"),
+        Sample("rope.halves", "bfloat16", ((5, 3, 32), (5,)), output="x"),
+        Sample("rope.interleaved", "float32", ((5, 3, 6), (5,))),
+    ],
+    "copy": [
+        Sample("rearrange", "uint8", (4100,)),
+        Sample("rearrange", "float32", (33, 70), "transposed"),
+        Sample("rearrange", "float16", (2, 67, 33), "fortran"),
+        Sample("rearrange", "int64", (3, 4, 5), "reversed", "record"),
+        Sample("cast.bfloat16", "float32", (1100,)),
+        Sample("cast.float16", "int64", (35, 33), "transposed"),
+    ],
+    "reduce": [
+        Sample("sum", "float32", ((70, 3), 1)),
+        Sample("sum", "bfloat16", ((3, 600), 1)),
+        Sample("sum", "float32", ((70_001,), 0)),
+        Sample("sum", "float16", ((33, 72), 0)),
+        Sample("sum", "float32", ((4100, 5), 0)),
+        Sample("sum", "int8", ((5, 4, 33), (0, 2)), "stepped"),
+        Sample("amax", "float64", ((3, 129), 1), "unaligned"),
+        Sample("argmax", "bfloat16", ((2, 20_000), 1)),
+        Sample("argmax", "float32", ((300, 9), 0)),
+    ],
+    "rows": [
+        Sample("softmax.last", "float32", (70, 3)),
+        Sample("softmax.last", "bfloat16", (3, 264), output="input"),
+        Sample("softmax.last", "float32", (1, 4097)),
+        Sample("softmax.last", "float16", (1, 33_000)),
+        Sample("softmax.first", "float32", (33, 20)),
+        Sample("causal_softmax", "float16", (2, 5, 33), "padded"),
+        Sample("rms_norm.weight", "bfloat16", (2, 4096)),
+        Sample("rms_norm.two_axes", "float64", (2, 3, 17), "record"),
+    ],
+    "gemm": [
+        Sample("linear", "bfloat16", (1, 264, 9)),
+        Sample("linear.float16_weights", "float32", (2, 40, 9)),
+        Sample("matmul", "float32", ((40,), (40, 33))),
+        Sample("matmul", "float32", ((33, 20), (20, 67))),
+        Sample("matmul", "int32", ((2, 17, 9), (9, 20)), "transposed"),
+        Sample("gemm.adds", "float16", (17, 20, 9), "unaligned"),
+    ],
+    "gather": [
+        Sample("embedding", "bfloat16", ((7,), 72)),
+        Sample("embedding", "int8", ((2, 3), 5), "stepped", "reversed"),
+    ],
+    "attention": [
+        Sample(f"{ATTENTION}.cached", "float32", (2, 1, 1, 40, 16, 16)),
+        Sample(f"{ATTENTION}.cached", "bfloat16", (2, 1, 1, 600, 8, 8)),
+        Sample(f"{ATTENTION}.causal", "float32", (1, 1, 35, 35, 8, 8)),
+        Sample(f"{ATTENTION}.causal", "bfloat16", (1, 1, 20, 35, 64, 64)),
+        Sample(f"{ATTENTION}.bool_mask", "float16", (1, 1, 20, 70, 16, 16)),
+        Sample(f"{ATTENTION}.additive_mask", "float64", (1, 1, 3, 9, 5, 7), "record"),
+    ],
+    "select": [
+        Sample("sample.greedy", "bfloat16", (2, 300)),
+        Sample("sample.all", "float32", (300,)),
+        Sample("sample.both", "float16", (600,), "stepped"),
+    ],
+}
+
+
+def main(device, *engines):
+    print(sw.describe_device(device), flush=True)
+    for engine in engines or SAMPLES:
+        for sample in SAMPLES[engine]:
+            # First, so that a checker's report follows the name of its case.
+            print(f"case {sample}", flush=True)
+            sample.run(device)
+    print("passed")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
