@@ -32,7 +32,12 @@ install = $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --
 PYTEST = STRIDEWISE_CUDA_LIBRARY_PATH=$(abspath $(BUILD))/stand_in $(BIN)/python -m pytest -q \
 	--numprocesses $(WORKERS) --dist worksteal
 
+GPU_STAGES := tests sanitizer bench
+GPU_LOGS ?= build/gpu/logs
+on_gpu = PYTHON=$(PYTHON) GPU_LOGS=$(GPU_LOGS) tools/test_gpu.sh build
+
 .PHONY: demo build test test-full bench lint format docs clean
+.PHONY: prepare-gpu test-gpu test-gpu-build $(GPU_STAGES:%=test-gpu-%)
 .NOTPARALLEL:
 
 demo: $(ENV)/.ready
@@ -53,6 +58,20 @@ test: build
 
 test-full: build
 	$(PYTEST) tests/python/test_table.py --full $(addprefix --device ,$(DEVICES))
+
+# For a machine with an NVIDIA GPU and no network: `make prepare-gpu` where there is one, and then
+# `make test-gpu` there, or its stages one by one. Each stage first brings the build up to date.
+prepare-gpu:
+	@tools/prepare_gpu.sh
+
+test-gpu:
+	@$(on_gpu) $(GPU_STAGES)
+
+test-gpu-build:
+	@$(on_gpu)
+
+$(GPU_STAGES:%=test-gpu-%): test-gpu-%:
+	@$(on_gpu) $*
 
 bench: build
 	$(BIN)/stridewise bench
@@ -76,7 +95,7 @@ docs: build
 	cp $(BUILD)/generated/operators.md docs/
 
 clean:
-	rm -rf build .venv .conda python/stridewise/_operators.pyi
+	rm -rf build .venv .conda .prepared python/stridewise/_operators.pyi
 
 $(BIN)/python:
 ifeq ($(ENV),.conda)
@@ -92,7 +111,7 @@ $(ENV)/.ready: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(ENV)/.ready-tests: $(ENV)/.ready
-	$(BIN)/python -m pip install --quiet --group test
+	$(BIN)/python -m pip install --quiet --group test $(if $(shell command -v nvcc),,--group nvrtc)
 	@touch $@
 
 $(ENV)/.ready-torch: $(ENV)/.ready

@@ -1,10 +1,16 @@
-# Provides hwy::hwy: the installed Highway, or else a release built from source.
+# Provides hwy::hwy: the installed Highway, or else a release built from source. That is the one
+# that `make prepare-gpu` left in .prepared, or else is fetched.
 
 if(NOT TARGET hwy::hwy)
   find_package(hwy 1.0.3 CONFIG QUIET)
 endif()
 if(NOT TARGET hwy::hwy)
-  message(STATUS "Highway is not installed (Debian: libhwy-dev); fetching it")
+  if(EXISTS "${PROJECT_SOURCE_DIR}/.prepared/highway/hwy/highway.h")
+    message(STATUS "Building Highway from .prepared")
+    set(FETCHCONTENT_SOURCE_DIR_HIGHWAY "${PROJECT_SOURCE_DIR}/.prepared/highway")
+  else()
+    message(STATUS "Highway is not installed (Debian: libhwy-dev); fetching it")
+  endif()
   include(FetchContent)
   FetchContent_Declare(highway
     GIT_REPOSITORY https://github.com/google/highway.git GIT_TAG 1.2.0 GIT_SHALLOW TRUE
