@@ -30,7 +30,7 @@ def problem(op, dtype, size, values):
 
 def run_case(op, dtype, device, case):
     size, values, layout, output, threads, instruction_set = case
-    if device == "cpu":
+    if threads is not None:
         sw.set_num_threads(threads)
         sw.set_instruction_set(instruction_set)
     arguments, want, roundings = problem(op, dtype, size, values)

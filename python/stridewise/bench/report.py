@@ -68,7 +68,7 @@ class Bench:
         return partial(sw.rearrange, source, target)
 
     def print_header(self, copied_bytes: int) -> None:
-        seconds = measure(self.device, self.plain_copy(copied_bytes), rounds=5)[0].median
+        seconds = measure(self.plain_copy(copied_bytes), rounds=5, device=self.device)[0].median
         peak = f"float32 FMA peak {self.peak_flops / 1e9:.0f} GFLOP/s, " if self.peak_flops else ""
         peer = f"PyTorch {self.torch.__version__}" if self.torch else "no PyTorch for this device"
         print(describe_machine(self.device))
@@ -84,7 +84,7 @@ class Bench:
         moved = sum(map(size_bytes, (*arguments, result)))
         moved = case.moved_bytes(result) if case.moved_bytes else moved
         peers = [torch_call(self.torch, case, name, arguments)] if self.torch else []
-        mine, copy, *theirs = measure(self.device, ours, self.plain_copy(moved), *peers)
+        mine, copy, *theirs = measure(ours, self.plain_copy(moved), *peers, device=self.device)
         share = copy.median / mine.median
         if case.flops:
             rate = case.flops / mine.median

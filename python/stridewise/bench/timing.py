@@ -20,7 +20,7 @@ class Timing:
     spread: float  # the interquartile range over the median
 
 
-def measure(device: str, *functions: Callable[[], object], rounds: int = 9) -> list[Timing]:
+def measure(*functions: Callable[[], object], rounds: int = 9, device: str = "cpu") -> list[Timing]:
     """Times the functions in turn, round after round, so that they meet the same noise.
 
     A batch of calls ends when the device has done them all, on whichever streams.
