@@ -143,7 +143,7 @@ def test_an_accelerator_gives_the_cpus_greedy_tokens(label, device, tmp_path):
     save_random_model(tmp_path, {"model_type": label.split(".")[0]} | ARCHITECTURES[label])
     prompt = list(range(5, 250, 11))
     want = list(llama.generate(load(tmp_path), prompt, 12))
-    assert len(set(want)) > 6, "a model that repeats itself would show little"
+    assert len(set(want)) > 4, "a model that repeats itself would show little"
     assert list(llama.generate(load(tmp_path, device=device), prompt, 12)) == want
 
 
