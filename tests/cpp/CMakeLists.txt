@@ -16,6 +16,8 @@ foreach(target internal_tests public_tests)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()
 
+add_subdirectory(runtime)
+
 # Absolute directories would escape the scratch prefix.
 if(IS_ABSOLUTE "${CMAKE_INSTALL_LIBDIR}" OR IS_ABSOLUTE "${CMAKE_INSTALL_INCLUDEDIR}")
   return()
