@@ -1,0 +1,218 @@
+// NVRTC, on the host's C++ compiler. Its cubin, and its PTX too, is a shared object.
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "driver.h"
+#include "scratch_folder.h"
+
+namespace stand_in {
+namespace {
+
+enum Status { kInvalidProgram = 4, kInvalidOption = 5, kCompilation = 6, kInternal = 11 };
+
+constexpr std::array kArchitectures = {70, 75, 80, 86, 89, 90, 100, 120};
+// All must be given: without them a real compiler's arithmetic would not be what runs here.
+constexpr std::array<std::string_view, 5> kExpectedOptions = {
+    "--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"};
+
+struct Program {
+  std::string source;
+  std::string name;
+  std::string log{};
+  std::string image{};
+  bool native = false;
+};
+
+Program& program_named(void* handle) { return *static_cast<Program*>(handle); }
+
+std::vector<std::string> compiler_command() {
+  std::vector<std::string> command = {
+      STAND_IN_COMPILER, "-std=c++17", "-O1", "-w", "-Werror=return-type", "-pipe", "-nostdinc",
+      // Arithmetic and memory as on a device.
+      "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-builtin",
+      // The prelude defines the handlers.
+      "-fsanitize=alignment,bounds", "-fno-sanitize-recover=all",
+      // Hidden, or the loader would merge the shared arrays of inline functions across kernels.
+      "-fvisibility=hidden", "-fno-exceptions", "-fno-asynchronous-unwind-tables",
+      "-fno-stack-protector", "-fPIC", "-shared", "-nostdlib", "-Wl,-Bsymbolic"};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("fma")) command.emplace_back("-mfma");
+#endif
+  return command;
+}
+
+// Whether it succeeded. All that it prints goes to the file `log`.
+bool run(std::vector<std::string>& command, const std::string& log) {
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
+  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) refuse(kNotFound, "could not start ", command[0], ": ", std::strerror(error));
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0) {
+    if (errno != EINTR) refuse(kNotFound, "lost ", command[0], ": ", std::strerror(errno));
+  }
+  return WIFEXITED(status) && WEXITSTATUS(status) == 0;
+}
+
+int compile(Program& program, int architecture) {
+  const ScratchFolder folder;
+  const std::string source =
+      folder.write("kernel.cc", text("#line 1 \"", program.name, "\"\n", program.source,
+                                     "\nSTAND_IN_DESCRIBE(", architecture, ")\n"));
+  std::vector<std::string> command = compiler_command();
+  command.insert(command.end(), {"-include", STAND_IN_HEADERS "/kernel_prelude.h", source, "-o",
+                                 folder.path_of("kernel.so"), "-lm"});
+  const bool succeeded = run(command, folder.path_of("log"));
+  program.log = read_file(folder.path_of("log"));
+  if (!succeeded) return kCompilation;
+  program.image = read_file(folder.path_of("kernel.so"));
+  return kSuccess;
+}
+
+// 0 if the option names none that is supported.
+int architecture_in(std::string_view option, const char* prefix) {
+  for (const int architecture : kArchitectures) {
+    if (option == text("--gpu-architecture=", prefix, architecture)) return architecture;
+  }
+  return 0;
+}
+
+int give_size(size_t* size, size_t value) {
+  *size = value;
+  return kSuccess;
+}
+
+}  // namespace
+}  // namespace stand_in
+
+using namespace stand_in;  // NOLINT(google-build-using-namespace)
+
+// The minor version stands for all that goes into an image besides the source, so that a cache of
+// images never holds stale ones.
+STAND_IN_EXPORT int nvrtcVersion(int* major, int* minor) {
+  static const size_t digest = [] {
+    std::string inputs = text(__VERSION__, read_file(STAND_IN_HEADERS "/kernel_prelude.h"),
+                              read_file(STAND_IN_HEADERS "/machine.h"));
+    for (const std::string& word : compiler_command()) inputs += word;
+    return std::hash<std::string>()(inputs);
+  }();
+  *major = 13;
+  *minor = static_cast<int>(1000 + digest % 1000000000);
+  return kSuccess;
+}
+
+STAND_IN_EXPORT const char* nvrtcGetErrorString(int status) {
+  switch (status) {
+    case kSuccess:
+      return "NVRTC_SUCCESS";
+    case kInvalidProgram:
+      return "NVRTC_ERROR_INVALID_PROGRAM";
+    case kInvalidOption:
+      return "NVRTC_ERROR_INVALID_OPTION";
+    case kCompilation:
+      return "NVRTC_ERROR_COMPILATION";
+    default:
+      return "NVRTC_ERROR_INTERNAL_ERROR";
+  }
+}
+
+STAND_IN_EXPORT int nvrtcGetNumSupportedArchs(int* count) {
+  *count = static_cast<int>(kArchitectures.size());
+  return kSuccess;
+}
+
+STAND_IN_EXPORT int nvrtcGetSupportedArchs(int* architectures) {
+  std::ranges::copy(kArchitectures, architectures);
+  return kSuccess;
+}
+
+STAND_IN_EXPORT int nvrtcCreateProgram(void** handle, const char* source, const char* name,
+                                       int header_count, const char* const* /*headers*/,
+                                       const char* const* /*header_names*/) {
+  if (header_count != 0) return kInvalidProgram;
+  *handle = new Program{source, name != nullptr ? name : "default_program"};
+  return kSuccess;
+}
+
+STAND_IN_EXPORT int nvrtcDestroyProgram(void** handle) {
+  delete static_cast<Program*>(*handle);
+  *handle = nullptr;
+  return kSuccess;
+}
+
+STAND_IN_EXPORT int nvrtcCompileProgram(void* handle, int count, const char* const* options) {
+  Program& program = program_named(handle);
+  int architecture = 0;
+  size_t expected = 0;
+  for (const std::string_view option : std::span(options, count)) {
+    if (std::ranges::count(kExpectedOptions, option) != 0) {
+      ++expected;
+      continue;
+    }
+    architecture = architecture_in(option, "sm_");
+    program.native = architecture != 0;
+    if (!program.native) architecture = architecture_in(option, "compute_");
+    if (architecture != 0) continue;
+    program.log = text("unknown option ", option);
+    return kInvalidOption;
+  }
+  if (architecture == 0 || expected != kExpectedOptions.size()) {
+    program.log = "expected an architecture and the options for exact arithmetic";
+    return kInvalidOption;
+  }
+  ++counters.compiles;
+  try {
+    return compile(program, architecture);
+  } catch (const Refusal& refusal) {
+    program.log = refusal.detail;
+    return kInternal;
+  }
+}
+
+STAND_IN_EXPORT int nvrtcGetProgramLogSize(void* handle, size_t* size) {
+  return give_size(size, program_named(handle).log.size() + 1);
+}
+
+STAND_IN_EXPORT int nvrtcGetProgramLog(void* handle, char* log) {
+  const Program& program = program_named(handle);
+  std::memcpy(log, program.log.c_str(), program.log.size() + 1);
+  return kSuccess;
+}
+
+// As in the real one, there is no cubin for a virtual architecture.
+STAND_IN_EXPORT int nvrtcGetCUBINSize(void* handle, size_t* size) {
+  const Program& program = program_named(handle);
+  return give_size(size, program.native ? program.image.size() : 0);
+}
+
+STAND_IN_EXPORT int nvrtcGetCUBIN(void* handle, char* cubin) {
+  const Program& program = program_named(handle);
+  if (program.native) std::ranges::copy(program.image, cubin);
+  return kSuccess;
+}
+
+STAND_IN_EXPORT int nvrtcGetPTXSize(void* handle, size_t* size) {
+  return give_size(size, program_named(handle).image.size());
+}
+
+STAND_IN_EXPORT int nvrtcGetPTX(void* handle, char* ptx) {
+  std::ranges::copy(program_named(handle).image, ptx);
+  return kSuccess;
+}
