@@ -2,7 +2,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(cuda_tests abi_test.cc device_test.cc emulator_test.cc)
+add_executable(cuda_tests abi_test.cc device_test.cc emulator_test.cc products_test.cc)
 target_link_libraries(cuda_tests PRIVATE stridewise_internal)
 
 # Only for comparing declarations: nothing of the toolkit is linked.

@@ -90,27 +90,18 @@ bool has_library_dtypes(const GemmProblem& problem) {
          problem.compute == compute_type(input) && (output == input || output == problem.compute);
 }
 
-std::optional<Product> as_product(const GemmProblem& problem, std::string& reason) {
-  const auto decline = [&](const char* why) {
-    reason = text("cuBLASLt ", why);
-    return std::nullopt;
-  };
-  if (!has_library_dtypes(problem)) return decline("does not multiply these dtypes");
-  GemmLoop loop = plan_loop(problem);
-  if (loop.depth.extent == 0) return decline("does not take an empty sum");
-  const Axis batch = loop.batch.take_last();
-  if (!loop.batch.axes.empty()) return decline("takes only one batch axis");
-  if (batch.extent > kLargestBatch) return decline("is not given so long a batch");
-
-  const char* obstacle = "cannot describe these strides";
+// The loop has exactly one batch axis.
+std::optional<Product> in_either_order(const GemmProblem& problem, GemmLoop loop,
+                                       const char*& obstacle) {
   for (const bool transposed : {true, false}) {
     loop.transpose();
+    const Axis& batch = loop.batch.axes.front();
     const View& left = transposed ? problem.right : problem.left;
     const View& right = transposed ? problem.left : problem.right;
     const auto a = as_matrix(left, GemmLoop::kLeft, loop.rows, loop.depth, batch);
     const auto b = as_matrix(right, GemmLoop::kRight, loop.depth, loop.columns, batch);
     const auto d = as_matrix(problem.output, GemmLoop::kOutput, loop.rows, loop.columns, batch);
-    if (!a || !b || !d || d->transposed) continue;
+    if (!a || !b || !d || d->transposed || batch.extent > kLargestBatch) continue;
 
     Product product{*a, *b, *d, batch.extent, {}, problem.alpha, Place{}};
     if (!problem.addend) return product;
@@ -123,6 +114,29 @@ std::optional<Product> as_product(const GemmProblem& problem, std::string& reaso
       return product;
     }
     obstacle = "adds only the output or a dense vector of its dtype along its fastest axis";
+  }
+  return {};
+}
+
+std::optional<Product> as_product(const GemmProblem& problem, std::string& reason) {
+  const auto decline = [&](const char* why) {
+    reason = text("cuBLASLt ", why);
+    return std::nullopt;
+  };
+  if (!has_library_dtypes(problem)) return decline("does not multiply these dtypes");
+  GemmLoop loop = plan_loop(problem);
+  if (loop.depth.extent == 0) return decline("does not take an empty sum");
+  if (loop.batch.axes.size() > 1) return decline("takes only one batch axis");
+  loop.batch.axes.resize(1);
+
+  const char* obstacle = "cannot describe these sizes and strides";
+  if (auto product = in_either_order(problem, loop, obstacle)) return product;
+  // Of two axes that share the right operand the longer became the rows, but it may be the other
+  // that has a matrix's strides.
+  Axis& batch = loop.batch.axes.front();
+  if (batch.strides_bytes[GemmLoop::kRight] == 0) {
+    std::swap(batch, loop.rows);
+    if (auto product = in_either_order(problem, loop, obstacle)) return product;
   }
   return decline(obstacle);
 }
