@@ -14,7 +14,7 @@ using Bytes = std::vector<std::byte>;
 
 enum Slot { kOutput, kLeft, kRight, kBias, kAlpha, kBeta };
 
-constexpr int64_t kBufferBytes = 4096;
+constexpr int64_t kBufferBytes = 8192;
 
 // Strides count elements.
 View view(Slot slot, DType dtype, const Dims& shape, Dims strides) {
@@ -149,6 +149,8 @@ TEST(CudaProducts, TakesEveryOrderAndBatch) {
     for (const Order out : {Order::Rows, Order::Columns, Order::PaddedRows}) {
       for (const Order left : inputs) {
         for (const Order right : inputs) {
+          // That is one row, repeated by a stride of 0, which no leading dimension describes.
+          if (left == Order::Shared && right == Order::Shared && size[1] == 1) continue;
           const GemmProblem problem{dtype,
                                     matrices(kOutput, dtype, out, size[0], size[1], size[2]),
                                     matrices(kLeft, dtype, left, size[0], size[1], size[3]),

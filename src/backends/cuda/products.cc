@@ -134,7 +134,7 @@ std::optional<Product> as_product(const GemmProblem& problem, std::string& reaso
   // Of two axes that share the right operand the longer became the rows, but it may be the other
   // that has a matrix's strides.
   Axis& batch = loop.batch.axes.front();
-  if (batch.strides_bytes[GemmLoop::kRight] == 0) {
+  if (batch.extent > 1 && batch.strides_bytes[GemmLoop::kRight] == 0) {
     std::swap(batch, loop.rows);
     if (auto product = in_either_order(problem, loop, obstacle)) return product;
   }
