@@ -101,8 +101,9 @@ gpu::Discovery discover(const Driver& driver) {
     return (property<Flags>(cl.clGetDeviceInfo, found.device, kDeviceType) & kGpuDevice) != 0;
   });
   gpu::Discovery discovery;
-  for (const auto& [platform, device] : usable) {
-    discovery.devices.push_back(make_device(driver, platform, device, discovery.devices.size()));
+  for (const Found& found : usable) {
+    discovery.devices.push_back(
+        make_device(driver, found.platform, found.device, discovery.devices.size()));
   }
   return discovery;
 }
