@@ -27,7 +27,12 @@ target_compile_options(stridewise_warnings INTERFACE
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/backends/cpu/kernels/*.cc)
 file(GLOB_RECURSE other_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER other_sources EXCLUDE REGEX "/src/(backends/cpu/kernels/|api/c_interface)[^/]*$")
-add_library(stridewise_internal STATIC ${kernel_sources} ${other_sources})
+file(GLOB kernel_templates CONFIGURE_DEPENDS src/backends/gpu/kernels/*.kernel)
+add_custom_command(OUTPUT kernel_templates.cc
+  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${PROJECT_SOURCE_DIR}/src/backends/gpu/kernels"
+          -DOUTPUT=kernel_templates.cc -P "${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake"
+  DEPENDS ${kernel_templates} cmake/embed_kernels.cmake VERBATIM)
+add_library(stridewise_internal STATIC ${kernel_sources} ${other_sources} kernel_templates.cc)
 target_compile_features(stridewise_internal PUBLIC cxx_std_20)
 target_include_directories(stridewise_internal PUBLIC src include)
 target_compile_definitions(stridewise_internal PUBLIC STRIDEWISE_VERSION="${PROJECT_VERSION}")

@@ -3,11 +3,10 @@
 #include <cstdlib>
 
 namespace stridewise {
-namespace {
 
-ElementLoop plan_elements(const std::vector<const Layout*>& streams) {
+ElementLoop plan_loop(Nest nest) {
   ElementLoop loop;
-  loop.outer = nest_of(streams, streams[0]->rank());
+  loop.outer = std::move(nest);
   loop.outer.simplify();
   loop.columns = loop.outer.take_last();
   for (int s = 1; s < loop.outer.streams; ++s) {
@@ -28,18 +27,16 @@ ElementLoop plan_elements(const std::vector<const Layout*>& streams) {
   return loop;
 }
 
-}  // namespace
-
 ElementLoop plan_loop(const MapProblem& problem) {
   std::vector<const Layout*> streams;
   streams.reserve(kMaxStreams);
   for (const View& view : problem.outputs) streams.push_back(&view);
   for (const View& view : problem.inputs) streams.push_back(&view);
-  return plan_elements(streams);
+  return plan_loop(nest_of(streams, streams[0]->rank()));
 }
 
 ElementLoop plan_loop(const CopyProblem& problem) {
-  return plan_elements({&problem.destination, &problem.source});
+  return plan_loop(nest_of({&problem.destination, &problem.source}, problem.source.rank()));
 }
 
 std::ostream& operator<<(std::ostream& stream, const ElementLoop& loop) {

@@ -36,6 +36,7 @@ struct ElementLoop {
   bool transposes = false;  // `rows` is the fastest axis of another stream
 };
 
+ElementLoop plan_loop(Nest nest);
 ElementLoop plan_loop(const MapProblem& problem);
 ElementLoop plan_loop(const CopyProblem& problem);
 

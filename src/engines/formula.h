@@ -40,7 +40,7 @@ struct FormulaInfo {
 struct Formula {
   FormulaInfo info;
   int planes = 1;  // of a reduction: how many values its state has
-  // A map or row formula has one expression. A reduction has three: lift, merge and finish.
+  // A map or row formula has one expression. A reduction has lift, merge, finish and identity.
   std::vector<Expression> (*trace)(DType compute) = nullptr;
 };
 

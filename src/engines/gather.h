@@ -13,6 +13,7 @@ struct GatherProblem {
   View table;
   View indices;
   const char* indices_name = nullptr;
+  bool indices_checked = false;  // by an earlier step, against as many rows
 };
 
 // Walks the indices. Stream 0 is the output and stream 1 the indices.

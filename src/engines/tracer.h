@@ -187,7 +187,8 @@ struct ReduceTracing {
       b[plane] = leaf<T>(Primitive::Input, F::kPlanes + plane);
     }
     return {expression_of(F::lift(leaf<T>(Primitive::Input, 0), leaf<T>(Primitive::Input, 1))),
-            expression_of(F::merge(a, b)), expression_of(F::finish(a))};
+            expression_of(F::merge(a, b)), expression_of(F::finish(a)),
+            expression_of(F::template identity<Traced<T>>())};
   }
 };
 

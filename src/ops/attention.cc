@@ -111,8 +111,11 @@ void lower_attention(Lowering& lowering) {
   lowering.emit(problem.output, problem);
 }
 
+constexpr std::string_view kTables[] = {"sin", "cos"};
+
 // The table's rows at the positions, repeated to `shape`: [..., seq, heads, d / 2].
-View rows_at_positions(Lowering& lowering, const char* name, const View& x, const Dims& shape) {
+View rows_at_positions(Lowering& lowering, std::string_view name, const View& x,
+                       const Dims& shape) {
   const View table = lowering.tensor(name, 2, 2);
   const View positions = lowering.tensor("positions");
   require_same_or_single(name, table.dtype, "x", x.dtype);
@@ -122,7 +125,7 @@ View rows_at_positions(Lowering& lowering, const char* name, const View& x, cons
          " (positions, half the last axis of x), got ", table.shape);
   }
   View rows = lowering.temporary(compute_type(x.dtype), positions.shape + shape.last(1));
-  lowering.emit(rows, GatherProblem{rows, table, positions, "positions"});
+  lowering.emit(rows, GatherProblem{rows, table, positions, "positions", name != kTables[0]});
   rows.insert_axis(rows.rank() - 1);
   return rows.expanded(shape);
 }
@@ -147,7 +150,7 @@ void lower_rope(Lowering& lowering) {
   };
   MapProblem problem{&tracer::kMap<tracer::Rotate>, compute_type(x.dtype),
                      members(lowering.output(x.dtype, x.shape)), members(x)};
-  for (const char* table : {"sin", "cos"}) {
+  for (const std::string_view table : kTables) {
     problem.inputs.push_back(rows_at_positions(lowering, table, x, problem.outputs[0].shape));
   }
   lowering.emit(x, problem);

@@ -29,7 +29,8 @@ class GatherStep final : public Step {
 
   void run(const Frame& frame) const override {
     const int64_t rows = problem_.table.shape[0];
-    if (const auto bad = indices_.find(frame, [=](int64_t i) { return i < 0 || i >= rows; })) {
+    const auto is_bad = [=](int64_t i) { return i < 0 || i >= rows; };
+    if (const auto bad = problem_.indices_checked ? std::nullopt : indices_.find(frame, is_bad)) {
       const bool is_unsigned = problem_.indices.dtype == DType::U64;
       fail(ErrorKind::Index, problem_.indices_name, ": expected indices into a table of ", rows,
            " rows, got ", is_unsigned ? text(static_cast<uint64_t>(*bad)) : text(*bad));

@@ -1,0 +1,279 @@
+// The map, copy and gather engines on a GPU. They share two kernels.
+
+#include "engines/elements.h"
+
+#include <cstdlib>
+
+#include "backends/gpu/launch_builder.h"
+#include "backends/gpu/launches.h"
+#include "engines/gather.h"
+
+namespace stridewise::gpu {
+namespace {
+
+// With a shorter side, most of a tile's threads would idle, and the caches join the accesses
+// anyway.
+constexpr int64_t kLeastTileSide = 12;
+
+// The streams of the nest are the outputs, the inputs, and the row numbers if there are any.
+struct Elements {
+  const Formula* formula = nullptr;  // null for a copy
+  DType compute = DType::U64;
+  int outputs = 1;
+  std::vector<Operand> streams;
+  Nest nest;
+  // For a gather: the bytes between the rows of the one input.
+  std::optional<int64_t> row_stride_bytes;
+
+  int valued_streams() const {
+    return static_cast<int>(streams.size()) - (row_stride_bytes ? 1 : 0);
+  }
+  bool in_memory(int stream) const { return !is_number(streams[stream].place); }
+  int64_t size(int stream) const { return size_of(streams[stream].dtype); }
+};
+
+int64_t lowest_bit(int64_t bits) { return bits & -bits; }
+
+// Declares the formula and its operands. `describe` gives a tensor's access and may move it to
+// another group.
+template <class Describe>
+void declare(LaunchBuilder& builder, const Elements& elements, const Describe& describe) {
+  builder.define("OUTPUTS", elements.outputs);
+  builder.define("INPUTS", elements.valued_streams() - elements.outputs);
+  for (int s = 0; s < elements.valued_streams(); ++s) {
+    const bool written = s < elements.outputs;
+    const int slot = written ? s : s - elements.outputs;
+    const std::string name = (written ? "out" : "in") + std::to_string(slot);
+    const char* group = written ? "out" : elements.in_memory(s) ? "in" : "number";
+    builder.define(name + "_STREAM", s);
+    builder.define(name + "_SLOT", slot);
+    if (written) {
+      builder.output(name, elements.streams[s], describe(s, name, group));
+    } else if (elements.in_memory(s)) {
+      builder.input(name, elements.streams[s], describe(s, name, group));
+    } else {
+      builder.scalar(name, elements.compute, elements.streams[s].place);
+    }
+    builder.add_to_group(group, name);
+  }
+  const Formula* formula = elements.formula;
+  builder.formula(
+      formula != nullptr ? formula->info.name : "", [formula, compute = elements.compute] {
+        return formula != nullptr ? print_function("formula", formula->trace(compute)[0])
+                                  : print_identity("formula", 1);
+      });
+}
+
+// The narrowest tensor gets 16-byte packs, unless the widest would then get over 32.
+int widest_pack(const Elements& elements) {
+  int64_t width = 1;
+  int64_t limit = kPackBytes;
+  for (int s = 0; s < elements.valued_streams(); ++s) {
+    if (!elements.in_memory(s)) continue;
+    width = std::max(width, kPackBytes / elements.size(s));
+    limit = std::min(limit, 2 * kPackBytes / elements.size(s));
+  }
+  return static_cast<int>(std::min(width, limit));
+}
+
+// The most elements that every tensor can take from `columns` in aligned accesses.
+int pack_width(const Elements& elements, const Nest& outer, const Axis& columns,
+               int64_t alignment_bytes) {
+  int64_t width = std::min<int64_t>(widest_pack(elements), power_of_two_from(columns.extent));
+  if (elements.row_stride_bytes && stride_bits(columns, 2) != 0) return 1;
+  for (int s = 0; s < elements.valued_streams(); ++s) {
+    if (!elements.in_memory(s) || columns.strides_bytes[s] == 0) continue;
+    if (columns.strides_bytes[s] != elements.size(s)) return 1;
+    const int64_t aligned = lowest_bit(stride_bits(outer, s) | alignment_bytes |
+                                       (s == 1 ? elements.row_stride_bytes.value_or(0) : 0));
+    if (aligned < kPackBytes) width = std::min(width, aligned / elements.size(s));
+  }
+  return static_cast<int>(std::max<int64_t>(width, 1));
+}
+
+Launch straight_launch(Target& target, const Elements& elements, Nest nest, Axis columns,
+                       int64_t alignment_bytes) {
+  const int width = pack_width(elements, nest, columns, alignment_bytes);
+  // At least 32 bytes of each tensor in flight for each thread, where its registers allow.
+  const int rounds = width >= 4 ? 2 : 4;
+  const int column = nest.streams++;
+  columns.strides_bytes[column] = 1;
+  nest.axes.push_back(columns.in_steps_of(width));
+
+  LaunchBuilder builder(target, "map", elements.compute);
+  builder.define("WIDTH", width);
+  builder.define("ROUNDS", rounds);
+  builder.define("COLUMN", column);
+  builder.define("GATHERS", elements.row_stride_bytes.has_value());
+  declare(builder, elements, [&](int s, const std::string& /*name*/, const char*& /*group*/) {
+    const int64_t step = stride_bits(columns, s);
+    const int64_t rows = s == 1 ? elements.row_stride_bytes.value_or(0) : 0;
+    return Access{width, step, stride_bits(nest, s) | rows, width > 1 && step == 0};
+  });
+  if (elements.row_stride_bytes) {
+    builder.define("rows_STREAM", 2);
+    builder.input("rows", elements.streams[2], {.stride_bits = stride_bits(nest, 2)}, "i64");
+    builder.number("row_stride", *elements.row_stride_bytes);
+  }
+  builder.nest("nest", nest, /*may_be_flat=*/width > 1 && !elements.row_stride_bytes);
+  builder.number("items", nest.count());
+  builder.number("columns", columns.extent);
+  return builder.finish(divide_up(nest.count(), rounds * kThreads));
+}
+
+bool is_turned(const Elements& elements, const ElementLoop& loop, int stream) {
+  const int64_t along_rows = std::abs(loop.rows.strides_bytes[stream]);
+  return stream >= elements.outputs && along_rows != 0 &&
+         along_rows < std::abs(loop.columns.strides_bytes[stream]);
+}
+
+// 0 if no tile serves.
+int tile_side(const Elements& elements, const ElementLoop& loop, const Limits& limits) {
+  if (!loop.transposes || elements.row_stride_bytes ||
+      std::min(loop.rows.extent, loop.columns.extent) < kLeastTileSide)
+    return 0;
+  int64_t turned_bytes = 0;
+  int64_t all_bytes = 0;
+  for (int s = elements.outputs; s < elements.valued_streams(); ++s) {
+    if (is_turned(elements, loop, s)) turned_bytes += elements.size(s);
+    if (elements.in_memory(s)) all_bytes += elements.size(s);
+  }
+  if (turned_bytes == 0) return 0;
+  // The larger tile holds 16 elements of each input in a thread's registers.
+  if (turned_bytes <= 4 && all_bytes <= 8 && std::min(loop.rows.extent, loop.columns.extent) > 32)
+    return 64;
+  return 32 * 36 * turned_bytes <= limits.shared_bytes ? 32 : 0;
+}
+
+Launch tiled_launch(Target& target, const Elements& elements, ElementLoop loop, int side,
+                    int64_t alignment_bytes) {
+  const int width = std::min({widest_pack(elements), 8, side * side / kThreads});
+  Nest& nest = loop.outer;
+  const int row = nest.streams;
+  nest.streams += 2;
+  loop.rows.strides_bytes[row] = loop.columns.strides_bytes[row + 1] = 1;
+  nest.axes.push_back(loop.rows.in_steps_of(side));
+  nest.axes.push_back(loop.columns.in_steps_of(side));
+
+  LaunchBuilder builder(target, "transpose", elements.compute);
+  builder.assume_alignment(alignment_bytes);
+  builder.define("SIDE", side);
+  builder.define("WIDTH", width);
+  builder.define("ROW", row);
+  builder.define("COLUMN", row + 1);
+  declare(builder, elements, [&](int s, const std::string& name, const char*& group) {
+    const bool turned = is_turned(elements, loop, s);
+    if (turned) {
+      group = "turned";
+      builder.define(name + "_Bits", type_name(unsigned_dtype(elements.size(s))));
+    }
+    const int64_t line = (turned ? loop.columns : loop.rows).strides_bytes[s];
+    builder.number(name + "_line", line);
+    return Access{width, (turned ? loop.rows : loop.columns).strides_bytes[s],
+                  stride_bits(nest, s) | line};
+  });
+  builder.nest("nest", nest);
+  builder.number("rows", loop.rows.extent);
+  builder.number("columns", loop.columns.extent);
+  return builder.finish(nest.count());
+}
+
+// For addresses that are multiples of `alignment_bytes`.
+Launch launch_of(Target& target, const Elements& elements, int64_t alignment_bytes) {
+  ElementLoop loop = plan_loop(elements.nest);
+  if (const int side = tile_side(elements, loop, target.device.limits())) {
+    return tiled_launch(target, elements, loop, side, alignment_bytes);
+  }
+  // With the short axis innermost, adjacent threads use all of each sector that they touch.
+  if (loop.transposes && !elements.row_stride_bytes && loop.rows.extent < loop.columns.extent)
+    std::swap(loop.rows, loop.columns);
+  loop.outer.axes.push_back(loop.rows);
+  return straight_launch(target, elements, loop.outer, loop.columns, alignment_bytes);
+}
+
+// A copy of bits, as a copy of the widest integers that its strides and `alignment_bytes` allow.
+Elements in_units(Elements elements, int64_t alignment_bytes) {
+  Nest& nest = elements.nest;
+  nest.axes.push_back({elements.size(0), {1, 1}});
+  nest.simplify();
+  const Offsets adjacent = {1, 1};
+  Axis bytes = !nest.axes.empty() && nest.axes.back().strides_bytes == adjacent ? nest.take_last()
+                                                                                : Axis{1, adjacent};
+  // Longer runs are packs of 4-byte units, so that all dtypes share their kernels.
+  const int64_t unit =
+      lowest_bit(bytes.extent | stride_bits(nest, 0) | stride_bits(nest, 1) | alignment_bytes |
+                 elements.row_stride_bytes.value_or(0) | (bytes.extent == 8 ? 8 : 4));
+  nest.axes.push_back(bytes.in_steps_of(unit));
+  elements.streams[0].dtype = elements.streams[1].dtype = unsigned_dtype(unit);
+  elements.compute = DType::U64;
+  return elements;
+}
+
+std::unique_ptr<Launches> step_of(Target& target, const Elements& elements,
+                                  const std::string& what) {
+  auto step = std::make_unique<Launches>();
+  step->summary = text(what, "\n  ", plan_loop(elements.nest));
+  Choice& choice = step->sequence.emplace_back();
+  if (elements.formula == nullptr && elements.streams[0].dtype == elements.streams[1].dtype) {
+    for (int64_t alignment = kPackBytes; alignment >= 1; alignment /= 2) {
+      choice.push_back(launch_of(target, in_units(elements, alignment), alignment));
+    }
+  } else {
+    choice = {launch_of(target, elements, kPackBytes), launch_of(target, elements, 1)};
+  }
+  return step;
+}
+
+Elements elements_of(const std::vector<const View*>& views) {
+  Elements elements;
+  for (const View* view : views) elements.streams.push_back(operand_of(*view));
+  elements.nest = nest_of({views.begin(), views.end()}, views[0]->rank());
+  return elements;
+}
+
+}  // namespace
+
+StepPointer make_step(const MapProblem& problem, const Settings& settings, Target& target) {
+  std::vector<const View*> views;
+  views.reserve(kMaxStreams);
+  for (const View& view : problem.outputs) views.push_back(&view);
+  for (const View& view : problem.inputs) views.push_back(&view);
+  Elements elements = elements_of(views);
+  elements.formula = problem.formula;
+  elements.compute = problem.compute;
+  elements.outputs = static_cast<int>(problem.outputs.size());
+  auto step = step_of(target, elements,
+                      text("map of ", problem.formula->info.name, " in ", problem.compute));
+  if (problem.divisor >= 0) {
+    step->check.emplace(target, settings, Fault::ZeroDivisor, problem.divisor_name,
+                        problem.inputs[problem.divisor]);
+  }
+  return step;
+}
+
+StepPointer make_step(const CopyProblem& problem, const Settings& /*settings*/, Target& target) {
+  Elements elements = elements_of({&problem.destination, &problem.source});
+  elements.compute = compute_type(problem.source.dtype);
+  return step_of(target, elements,
+                 text("copy from ", problem.source.dtype, " to ", problem.destination.dtype));
+}
+
+StepPointer make_step(const GatherProblem& problem, const Settings& settings, Target& target) {
+  const Dims& shape = problem.output.shape;
+  View rows = problem.indices;
+  rows.insert_axis(rows.rank(), shape[-1]);
+  const View first_row = problem.table.at(0, 0).expanded(shape);
+  Elements elements = elements_of({&problem.output, &first_row, &rows});
+  elements.streams[1] = operand_of(problem.table);
+  elements.compute = compute_type(problem.table.dtype);
+  elements.row_stride_bytes = problem.table.strides_bytes[0];
+  auto step = step_of(target, elements,
+                      text("gather of rows of ", shape[-1], " by ", problem.indices_name));
+  if (!problem.indices_checked) {
+    step->check.emplace(target, settings, Fault::IndexOutOfRange, problem.indices_name,
+                        problem.indices, problem.table.shape[0]);
+  }
+  return step;
+}
+
+}  // namespace stridewise::gpu

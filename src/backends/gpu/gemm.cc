@@ -1,0 +1,164 @@
+// The gemm engine on a GPU.
+
+#include "engines/gemm.h"
+
+#include <cstdlib>
+
+#include "backends/gpu/tree.h"
+
+namespace stridewise::gpu {
+namespace {
+
+enum Stream { kOutput = GemmLoop::kOutput, kLeft, kRight, kAddend, kRow, kColumn, kStreams };
+
+constexpr int64_t kFewRows = 8;
+constexpr int kBlockRows = 4;
+// The longest run of products that are added in order, as the error bound has it.
+constexpr int64_t kRunLength = 256;
+
+struct Product {
+  const GemmProblem& problem;
+  GemmLoop loop;
+  Operand left;
+  Operand right;
+
+  void transpose() {
+    loop.transpose();
+    std::swap(left, right);
+  }
+  // Whether the depth is the operand's faster axis; `side` is its other one.
+  bool lies_along_depth(const Axis& side, int stream) const {
+    const int64_t along_side = std::abs(stride_bits(side, stream));
+    const int64_t along_depth = std::abs(stride_bits(loop.depth, stream));
+    return along_side == 0 || (along_depth != 0 && along_depth <= along_side);
+  }
+};
+
+// Walks the batch, and the results in pieces.
+Nest pieces_of(GemmLoop loop, int64_t rows, int64_t columns) {
+  Nest nest{kStreams, std::move(loop.batch.axes)};
+  loop.rows.strides_bytes[kRow] = loop.columns.strides_bytes[kColumn] = 1;
+  nest.axes.push_back(loop.rows.in_steps_of(rows));
+  nest.axes.push_back(loop.columns.in_steps_of(columns));
+  return nest;
+}
+
+void declare_factor(LaunchBuilder& builder, const Product& product, int stream, bool along_depth,
+                    int width) {
+  const GemmLoop& loop = product.loop;
+  const std::string name = stream == kLeft ? "left" : "right";
+  const int64_t side = stride_bits(stream == kLeft ? loop.rows : loop.columns, stream);
+  const int64_t deep = stride_bits(loop.depth, stream);
+  builder.input(name, stream == kLeft ? product.left : product.right,
+                {width, along_depth ? deep : side,
+                 stride_bits(loop.batch, stream) | (along_depth ? side : deep)});
+  builder.number(name + "_side", side);
+  builder.number(name + "_deep", deep);
+  builder.number(name + "_along_depth", along_depth ? 1 : 0);
+}
+
+// Results are written in packs of `width`.
+void declare_results(LaunchBuilder& builder, const Product& product, int width) {
+  const GemmProblem& problem = product.problem;
+  const GemmLoop& loop = product.loop;
+  const auto access = [&](const std::string& name, int stream) {
+    builder.number(name + "_row", stride_bits(loop.rows, stream));
+    return Access{width, stride_bits(loop.columns, stream),
+                  stride_bits(loop.batch, stream) | stride_bits(loop.rows, stream)};
+  };
+  builder.output("output", operand_of(problem.output), access("output", kOutput));
+  builder.input("addend",
+                problem.addend ? operand_of(*problem.addend)
+                               : Operand{.dtype = problem.output.dtype, .place = {}},
+                access("addend", kAddend));
+  builder.scalar("alpha", problem.compute, problem.alpha);
+  builder.scalar("beta", problem.compute, problem.addend ? problem.beta : Place{});
+  builder.number("rows", loop.rows.extent);
+  builder.number("columns", loop.columns.extent);
+  builder.number("depth", loop.depth.extent);
+}
+
+Launch tiled_launch(Target& target, Product product, std::string& summary) {
+  const GemmLoop& loop = product.loop;
+  if (loop.rows.extent > 1 &&
+      std::abs(loop.rows.strides_bytes[kOutput]) < std::abs(loop.columns.strides_bytes[kOutput])) {
+    product.transpose();
+  }
+  const bool large = size_of(product.problem.compute) == 4 &&
+                     std::min(loop.rows.extent, loop.columns.extent) >= 128 &&
+                     pieces_of(loop, 128, 128).count() >= target.device.limits().units;
+  const int side = large ? 128 : 64;
+  const Nest nest = pieces_of(loop, side, side);
+  append(summary, ", tiles of ", side, " x ", side);
+
+  LaunchBuilder builder(target, "gemm", product.problem.compute);
+  builder.define("HALVES", side / 64);
+  declare_factor(builder, product, kLeft, product.lies_along_depth(loop.rows, kLeft), 4);
+  declare_factor(builder, product, kRight, product.lies_along_depth(loop.columns, kRight), 4);
+  declare_results(builder, product, 4);
+  builder.nest("nest", nest);
+  return builder.finish(nest.count());
+}
+
+Launch few_rows_launch(Target& target, const Product& product, std::string& summary) {
+  const GemmLoop& loop = product.loop;
+  const bool along_depth = product.lies_along_depth(loop.columns, kRight);
+  const int rows = loop.rows.extent == 1 ? 1 : kBlockRows;
+  const int run = run_of(product.right.dtype);
+  // A thread's sums take at most 64 bytes, which a block exchanges through 16 KiB.
+  const int columns = std::min(along_depth ? 4 : run,
+                               static_cast<int>(64 / size_of(product.problem.compute) / rows));
+  const int depths = along_depth ? run : 4;
+  const Nest nest = pieces_of(loop, rows, columns);
+
+  // Enough threads to a result that the device is full, and that none adds more than a run.
+  const int64_t depth = std::max<int64_t>(loop.depth.extent, 1);
+  const int64_t filling = divide_up(1024 * target.device.limits().units, nest.count());
+  const int64_t wanted = along_depth ? std::max<int64_t>(filling, target.device.limits().warp_lanes)
+                                     : std::min<int64_t>(filling, kThreads / 4);
+  const int64_t sharers = std::min({std::max(wanted, divide_up(depth, kRunLength)),
+                                    divide_up(depth, depths), int64_t{kThreads}});
+  const Spread spread(nest.count(), sharers,
+                      along_depth ? 1 : kThreads / power_of_two_from(sharers));
+  append(summary, ", few rows, reading along the ", along_depth ? "depth" : "columns");
+
+  LaunchBuilder builder(target, "gemm_few_rows", product.problem.compute);
+  spread.declare(builder);
+  builder.define("ALONG_DEPTH", along_depth);
+  builder.define("ROWS", rows);
+  builder.define("COLUMNS", columns);
+  builder.define("DEPTHS", depths);
+  declare_factor(builder, product, kLeft, true, depths);
+  declare_factor(builder, product, kRight, along_depth, along_depth ? depths : columns);
+  declare_results(builder, product, columns);
+  builder.nest("nest", nest);
+  return builder.finish(spread.blocks());
+}
+
+}  // namespace
+
+StepPointer make_step(const GemmProblem& problem, const Settings& settings, Target& target) {
+  Product product{problem, plan_loop(problem), operand_of(problem.left), operand_of(problem.right)};
+  const GemmLoop& loop = product.loop;
+  auto step = std::make_unique<Launches>();
+  step->summary =
+      text("gemm in ", problem.compute, "\n  batch ", loop.batch, ", ", loop.rows.extent, " rows, ",
+           loop.columns.extent, " columns, depth ", loop.depth.extent);
+  if (settings.batch_invariant) {
+    step->sequence.push_back({tiled_launch(target, product, step->summary)});
+    return step;
+  }
+  if (loop.columns.extent < std::min(loop.rows.extent, kFewRows + 1)) product.transpose();
+  const bool few = loop.rows.extent <= kFewRows;
+  step->sequence.push_back({few ? few_rows_launch(target, product, step->summary)
+                                : tiled_launch(target, product, step->summary)});
+  // Where one pass streams the right operand along its rows, a library has nothing to add.
+  if (loop.rows.extent > kBlockRows || !product.lies_along_depth(loop.columns, kRight)) {
+    std::string reason;
+    step->library = target.device.library_call(problem, reason);
+    if (!step->library && !reason.empty()) append(step->summary, "\n  no library: ", reason);
+  }
+  return step;
+}
+
+}  // namespace stridewise::gpu
