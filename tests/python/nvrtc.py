@@ -67,7 +67,7 @@ def compile_for(architecture, source):
         return found
 
     return Resources(
-        re.search(r"entry function '(\w+)'", log)[1],
+        re.search(r"entry function 'sw_(\w+)'", log)[1],
         max(numbers(r"Used (\d+) registers")),
         max(numbers(r"(\d+) bytes stack frame")),
         sum(numbers(r"(\d+) bytes spill (?:stores|loads)")),

@@ -97,6 +97,7 @@ SAMPLES = {
         Sample("linear.float16_weights", "float32", (2, 40, 9)),
         Sample("matmul", "float32", ((40,), (40, 33))),
         Sample("matmul", "float32", ((33, 20), (20, 67))),
+        Sample("matmul", "float32", ((129, 5), (5, 130))),
         Sample("matmul", "int32", ((2, 17, 9), (9, 20)), "transposed"),
         Sample("gemm.adds", "float16", (17, 20, 9), "unaligned"),
     ],

@@ -1,7 +1,9 @@
 """The real NVRTC compiles every kernel for NVIDIA's GPUs. Nothing here runs one."""
 
 import functools
+import itertools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,19 +13,39 @@ import pytest
 import nvrtc
 import stridewise as sw
 from devices import require, stand_in_folder
-from samples import ATTENTION, SAMPLES, Sample
+from samples import ATTENTION, SAMPLES
 
-# The widest heads and rows need the most registers, but would be slow under a checker.
-DEMANDING = [
-    Sample("softmax.last", "float32", (2, 8192)),
-    Sample("rms_norm.single_weight", "bfloat16", (2, 16384)),
-    Sample(f"{ATTENTION}.cached", "bfloat16", (8, 1, 1, 3000, 128, 128)),
-    Sample(f"{ATTENTION}.causal", "float16", (1, 1, 130, 130, 128, 128)),
-]
-# Arithmetic limits these kernels, so they may trade registers for it. Memory limits all others.
-COMPUTE_BOUND = ("gemm_tiled", "attention_tiled", "attention_tensor_cores")
+SMALL = [sample for each in SAMPLES.values() for sample in each]
+GROUPED = {"is_causal": "bottom_right", "enable_gqa": True}
+# Wide heads, long rows, large tiles and 64-bit offsets need the most registers. These are only
+# planned: the dtype, the tensors' shapes, and the keywords.
+LARGE = {
+    "gelu.far": ("bfloat16", [(2**31 + 8,)], {}),
+    "add.far": ("float32", [(2**17, 4104), (4104,)], {}),
+    "sum.far": ("bfloat16", [(2**18, 4104)], {"dim": 1}),
+    "argmax.far": ("bfloat16", [(2**18, 4104)], {"dim": 0}),
+    "softmax.far": ("bfloat16", [(2**18, 4104)], {"dim": 1}),
+    "softmax.long": ("bfloat16", [(64, 16384)], {"dim": 1}),
+    "softmax.outer": ("float32", [(24576, 3072)], {"dim": 0}),
+    "rms_norm": ("float32", [(64, 8192)], {"normalized_shape": 8192}),
+    "linear.four_rows": ("bfloat16", [(4, 4096), (4096, 4096)], {}),
+    "matmul.square": ("float32", [(4096, 4096)] * 2, {}),
+    "sample.vocabulary": ("float32", [(4, 128256)], {"uniform": 0.5, "top_p": 0.9}),
+    f"{ATTENTION}.decode": ("bfloat16", [(32, 1, 128), *[(8, 3000, 128)] * 2], GROUPED),
+    f"{ATTENTION}.decode_eight": ("float16", [(64, 1, 128), *[(8, 3000, 128)] * 2], GROUPED),
+    f"{ATTENTION}.prefill": ("bfloat16", [(32, 512, 128), *[(8, 512, 128)] * 2], GROUPED),
+    f"{ATTENTION}.wide": ("float16", [(8, 512, 256)] * 3, GROUPED),
+}
+# What explain() calls the strategies. Each must be among those of the cases above.
+STRATEGIES = (
+    *("threads along the reduced axis", "threads across the kept axis"),
+    *("held in registers", "split among blocks", "threads across the rows"),
+    *("tiles of 64 x 64", "tiles of 128 x 128", "along the depth", "along the columns"),
+    *("on tensor cores", "ways over the keys", "bytewise", "64-bit offsets"),
+)
+KERNELS = Path(__file__).parents[2] / "src/backends/gpu/kernels"
 
-# Sources are shared among samples.
+# Cases share sources.
 compile_for = functools.cache(nvrtc.compile_for)
 
 
@@ -31,28 +53,43 @@ compile_for = functools.cache(nvrtc.compile_for)
 def cuda():
     require(nvrtc.library(), "NVRTC: the CUDA toolkit, or pip install --group nvrtc")
     require("cuda:0" in sw.devices(), "a CUDA device or the stand-in, which make test builds")
-    return "cuda:0"
+    yield "cuda:0"
+    sw.empty_cache("cuda:0")
 
 
-@pytest.mark.parametrize(
-    "sample", [*(sample for each in SAMPLES.values() for sample in each), *DEMANDING], ids=str
-)
-def test_kernels_compile_without_spills(sample, cuda):
-    sources = sample.plan(cuda).sources()
+def plan_of(case, device):
+    if case not in LARGE:
+        return case.plan(device)
+    dtype, shapes, keywords = LARGE[case]
+    tensors = (sw.empty(shape, dtype, device=device) for shape in shapes)
+    return sw.plan(case.split(".")[0], *tensors, **keywords)
+
+
+def may_spill(kernel, source):
+    """Arithmetic limits tiled products and prefill attention. Memory limits all other kernels."""
+    prefills = kernel == "attention" and "#define ROWS 16\n" in source
+    return prefills or kernel in ("gemm", "attention_tensor_cores")
+
+
+@pytest.mark.parametrize("case", [*SMALL, *LARGE], ids=str)
+def test_kernels_compile_without_spills(case, cuda):
+    sources = plan_of(case, cuda).sources()
     assert sources
-    for source in sources:
-        for architecture in ("sm_80", "sm_90"):
-            used = compile_for(architecture, source)
-            if not used.kernel.startswith(COMPUTE_BOUND):
-                assert (used.stack_bytes, used.spilled_bytes) == (0, 0), (architecture, used)
+    for source, architecture in itertools.product(sources, ("sm_80", "sm_90")):
+        used = compile_for(architecture, source)
+        if not may_spill(used.kernel, source):
+            defines = re.findall(r"#define ([A-Z_]+ \d+)\n", source)
+            assert used.stack_bytes == used.spilled_bytes == 0, f"{architecture} {used} {defines}"
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_prefill_attention_compiles_for_tensor_cores(dtype, cuda):
-    plan = Sample(f"{ATTENTION}.causal", dtype, (1, 1, 130, 130, 128, 128)).plan(cuda)
-    assert "tensor cores" in plan.explain()
-    kernels = {compile_for("sm_80", source).kernel for source in plan.sources()}
-    assert "attention_tensor_cores" in kernels
+def test_the_cases_reach_every_kernel_and_strategy(cuda):
+    plans = [plan_of(case, cuda) for case in (*SMALL, *LARGE)]
+    explained = "".join(plan.explain() for plan in plans)
+    assert [strategy for strategy in STRATEGIES if strategy not in explained] == []
+    # A source opens with its kernel's name, and a template that others include has no entry point.
+    reached = {source.split()[1].removeprefix("sw_") for plan in plans for source in plan.sources()}
+    templates = {path.stem: path.read_text() for path in KERNELS.glob("*.kernel")}
+    assert reached == {name for name, text in templates.items() if re.search(r"(?m)^KERNEL", text)}
 
 
 PLANNING = """
