@@ -45,6 +45,17 @@ inline void* native_context(DLDevice device) {
   return context;
 }
 
+struct NativeMemory {
+  void* handle = nullptr;
+  size_t offset = 0;  // in bytes
+};
+
+inline NativeMemory native_memory(DLDevice device, void* memory) {
+  NativeMemory native;
+  check(sw_native_memory(device, memory, &native.handle, &native.offset));
+  return native;
+}
+
 namespace detail {
 
 // A deleter that is one of the C functions.

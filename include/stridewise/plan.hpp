@@ -147,8 +147,9 @@ struct Argument {
       : Argument(argument_name, std::visit([](const auto& item) { return Value(item); }, operand)) {
   }
   template <class T>
-  Argument(const char* argument_name, const std::optional<T>& given)
-      : Argument(argument_name, given ? Value(*given) : Value()) {}
+  Argument(const char* argument_name, const std::optional<T>& given) : name(argument_name) {
+    if (given) value = Value(*given);
+  }
 
   const char* name;
   Value value;

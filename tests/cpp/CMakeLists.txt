@@ -16,6 +16,17 @@ foreach(target internal_tests public_tests)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()
 
+# Public too. One process runs them all, so that each kernel is compiled once for each device.
+add_executable(device_interface_tests device_interface_test.cc)
+target_link_libraries(device_interface_tests
+  PRIVATE stridewise stridewise_warnings GTest::gtest_main Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(device_interface_tests PRIVATE -O1)
+add_test(NAME DeviceInterface COMMAND device_interface_tests)
+set_property(TEST DeviceInterface PROPERTY ENVIRONMENT
+  "STRIDEWISE_CUDA_LIBRARY_PATH=${PROJECT_BINARY_DIR}/stand_in"
+  "STRIDEWISE_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/kernels"
+  "POCL_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/pocl")
+
 add_subdirectory(runtime)
 
 # Absolute directories would escape the scratch prefix.
