@@ -4,15 +4,18 @@ import os
 import subprocess
 import sys
 
-# An emptied disk cache gets an entry for each kernel that is compiled, even for a second time.
+# Whatever is compiled leaves files: in the library's cache, or in PoCL's. The first is emptied, so
+# that loading a kernel again shows too.
 DECODING = """
 import os, sys
 from pathlib import Path
 import numpy as np
 import stridewise as sw
 
-def entries():
-    return [path for path in Path(os.environ["STRIDEWISE_CACHE_DIR"]).rglob("*") if path.is_file()]
+def files_in(*variables):
+    sw.synchronize(sys.argv[1])
+    folders = (Path(os.environ[variable]) for variable in variables)
+    return {path for folder in folders for path in folder.rglob("*") if path.is_file()}
 
 def step(length):
     sw.rearrange(query[:2], out=cache[0, :, length - 1 : length])
@@ -25,18 +28,21 @@ query, cache = (
     for shape in ((4, 1, 16), (2, 2, 2000, 16))
 )
 step(1100)
-print(len([path.unlink() for path in entries()]))
+print(len(files_in("STRIDEWISE_CACHE_DIR", "POCL_CACHE_DIR")))
+for path in files_in("STRIDEWISE_CACHE_DIR"):
+    path.unlink()
+before = files_in("POCL_CACHE_DIR")
 for length in (*range(1101, 1110), 1279, 1280, 1281, 1536, 2000):
     step(length)
-sw.synchronize(sys.argv[1])
-print(len(entries()))
+print(len(files_in("STRIDEWISE_CACHE_DIR", "POCL_CACHE_DIR") - before))
 """
 
 
 def test_a_new_size_compiles_nothing(device, tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", DECODING, device],
-        env=os.environ | {"STRIDEWISE_CACHE_DIR": str(tmp_path)},
+        env=os.environ
+        | {name: str(tmp_path / name) for name in ("STRIDEWISE_CACHE_DIR", "POCL_CACHE_DIR")},
         capture_output=True,
         text=True,
         timeout=300,
