@@ -19,6 +19,8 @@ namespace {
 
 enum Status { kInvalidProgram = 4, kInvalidOption = 5, kCompilation = 6, kInternal = 11 };
 
+constexpr const char* kPrelude = STAND_IN_HEADERS "/kernel_prelude.h";
+constexpr const char* kPreludeInclude = STAND_IN_HEADERS "/machine.h";
 constexpr std::array kArchitectures = {70, 75, 80, 86, 89, 90, 100, 120};
 // All must be given: without them a real compiler's arithmetic would not be what runs here.
 constexpr std::array<std::string_view, 5> kExpectedOptions = {
@@ -77,8 +79,8 @@ int compile(Program& program, int architecture) {
       folder.write("kernel.cc", text("#line 1 \"", program.name, "\"\n", program.source,
                                      "\nSTAND_IN_DESCRIBE(", architecture, ")\n"));
   std::vector<std::string> command = compiler_command();
-  command.insert(command.end(), {"-include", STAND_IN_HEADERS "/kernel_prelude.h", source, "-o",
-                                 folder.path_of("kernel.so"), "-lm"});
+  command.insert(command.end(),
+                 {"-include", kPrelude, source, "-o", folder.path_of("kernel.so"), "-lm"});
   const bool succeeded = run(command, folder.path_of("log"));
   program.log = read_file(folder.path_of("log"));
   if (!succeeded) return kCompilation;
@@ -108,8 +110,7 @@ using namespace stand_in;  // NOLINT(google-build-using-namespace)
 // images never holds stale ones.
 STAND_IN_EXPORT int nvrtcVersion(int* major, int* minor) {
   static const size_t digest = [] {
-    std::string inputs = text(__VERSION__, read_file(STAND_IN_HEADERS "/kernel_prelude.h"),
-                              read_file(STAND_IN_HEADERS "/machine.h"));
+    std::string inputs = text(__VERSION__, read_file(kPrelude), read_file(kPreludeInclude));
     for (const std::string& word : compiler_command()) inputs += word;
     return std::hash<std::string>()(inputs);
   }();
