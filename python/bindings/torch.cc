@@ -164,6 +164,12 @@ nb::object borrow_from_torch(nb::handle tensor, const Backend& device) {
   void* theirs = torch_stream(device);
   Stream ours = current_stream(device);
   if (theirs == ours.handle()) return storage;
+  // The wait would spoil the capture, and without it calls on the result would escape the graph.
+  if (is_torch_capturing()) {
+    fail(ErrorKind::Device,
+         "asarray: expected the stream that PyTorch is capturing as the current ",
+         "one; enter sw.Stream.from_handle(device, torch.cuda.current_stream().cuda_stream)");
+  }
   on_device(device, [&] { wait_for_stream(device, ours.handle(), theirs); });
   return nb::capsule(new Loan{std::move(storage), theirs, std::move(ours)},
                      [](void* loan) noexcept { delete static_cast<Loan*>(loan); });

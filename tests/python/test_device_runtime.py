@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
-from devices import accelerators
+from devices import accelerators, require, stand_in_folder
 from numerics import F32
 
 every_device = pytest.mark.parametrize("device", ["cpu", *accelerators()])
@@ -111,6 +111,21 @@ def test_a_missing_driver_says_why(tmp_path):
     message = run_script(MISSING, STRIDEWISE_OPENCL_LIBRARY=library)
     assert message.startswith("empty: expected an available device, got 'opencl': ")
     assert library in message
+
+
+COMPILES = """
+import stridewise as sw
+print(sw.add(sw.asarray([1.5], device="cuda"), 1).item())
+"""
+
+
+def test_nvrtc_is_found_among_pip_packages(tmp_path):
+    stand_in = require(stand_in_folder(), "the stand-in for the CUDA driver")
+    packaged = tmp_path / "nvidia" / "cu13" / "lib"
+    packaged.mkdir(parents=True)
+    (packaged / "libnvrtc.so.13").symlink_to(stand_in / "libnvrtc.so.13")
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}){COMPILES}"
+    assert run_script(script, STRIDEWISE_CUDA_LIBRARY_PATH=stand_in / "driver_only") == "2.5\n"
 
 
 def test_released_memory_is_reused_and_can_be_returned(device):

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import stridewise as sw
@@ -93,7 +94,11 @@ def calls_are_captured_in_a_graph():
         handle = ctypes.c_void_p(stream.handle)
         assert driver.cuStreamBeginCapture_v2(handle, 0) == 0
         torch.cuda.is_current_stream_capturing = lambda: True
-        result = sw.sum(sw.add(x, ours, out=x))
+        with pytest.raises(RuntimeError, match="from_handle"):
+            sw.asarray(x)
+        with sw.Stream.from_handle(DEVICE, stream.handle):
+            borrowed = sw.asarray(x)
+        result = sw.sum(sw.add(borrowed, ours, out=x))
         torch.cuda.is_current_stream_capturing = lambda: False
         assert driver.cuStreamEndCapture(handle, ctypes.byref(graph)) == 0
         flags = ctypes.c_uint64(0)
