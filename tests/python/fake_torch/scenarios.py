@@ -76,11 +76,16 @@ def asarray_waits_for_pytorch_and_pytorch_for_its_release():
 
 def from_dlpack_waits_and_the_memory_is_not_reused_early():
     for theirs in (sw.current_stream(DEVICE), sw.Stream(DEVICE)):
-        with torch.cuda.stream(theirs), sw.Stream(DEVICE):
-            result = sw.add(torch.from_dlpack(pending_ones(zeros())), 1)
-            successor = sw.empty(COUNT, device=DEVICE)
-            sw.add(pending_ones(successor), 1, out=successor).numpy()
-            assert (result.numpy() == 2).all()
+        unrelated = torch.Tensor(zeros())
+        with torch.cuda.stream(theirs), sw.Stream(DEVICE) as ours:
+            exported = torch.from_dlpack(pending_ones(zeros()))
+            assert (exported.numpy() == 1).all()
+            # Stands for PyTorch's own work on the export, which the library never sees.
+            pending_ones(unrelated)
+            finished = theirs.record_event()
+            del exported
+            ours.synchronize()
+            assert finished.query()
 
 
 def calls_are_captured_in_a_graph():
