@@ -34,8 +34,8 @@ stage_tests() {
   local cores status=0
   cores=$(getconf _NPROCESSORS_ONLN)
   "${pytest[@]}" --numprocesses "$cores" tests/python/test_table.py || status=1
-  # Fewer workers, because some of these tests take 8 GiB of the GPU's memory each.
-  "${pytest[@]}" --numprocesses $((cores < 6 ? cores : 6)) --ignore tests/python/test_table.py ||
+  # Fewer workers, because some of these tests take 4 GiB of the GPU's memory each.
+  "${pytest[@]}" --numprocesses $((cores < 8 ? cores : 8)) --ignore tests/python/test_table.py ||
     status=1
   return $status
 }

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 import stridewise as sw
-from devices import is_stand_in
+from devices import is_spare
 from layouts import LAYOUTS
 from numerics import ALL, F32, HALVES
 from table import TABLE, Draw
@@ -81,11 +81,6 @@ def pairwise_cases(op, dtype, device):
 def turn_of(device):
     """0, 1 or 2: devices that run side by side get different cases."""
     return 0 if device.startswith("opencl") else 1 + int(device.split(":")[1]) % 2
-
-
-def is_spare(device):
-    """The stand-in's second device differs from its first only in lanes and limits."""
-    return is_stand_in(device) and turn_of(device) == 2
 
 
 def main_dtypes(op, device):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import stridewise as sw
-from devices import Operators, accelerators, is_nvidia_gpu
+from devices import Operators, accelerators, is_nvidia_gpu, is_spare
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -20,6 +20,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 MARKERS = (
     "gpu: needs an NVIDIA GPU, which the stand-in for the driver cannot replace",
     "on_accelerators(**values): without --thorough, accelerators get only these parameter values",
+    "any_lanes: without --thorough, left out on the stand-in's device of 64 lanes",
 )
 
 
@@ -73,10 +74,15 @@ def is_wanted(item, options):
     device = next((name for name in named if name in accelerators()), usual)
     if options.device and device not in options.device:
         return False
-    sparing = item.get_closest_marker("on_accelerators")
-    if device == "cpu" or sparing is None or options.thorough:
+    if device == "cpu" or options.thorough:
         return True
-    return all(parameters[name] in values for name, values in sparing.kwargs.items())
+    if is_spare(device) and item.get_closest_marker("any_lanes"):
+        return False
+    return all(
+        parameters[name] in values
+        for mark in item.iter_markers("on_accelerators")
+        for name, values in mark.kwargs.items()
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -29,6 +29,11 @@ def is_stand_in(device):
     return device.startswith("cuda") and stand_in_folder() is not None
 
 
+def is_spare(device):
+    """The stand-in's second device differs from its first only in lanes and limits."""
+    return is_stand_in(device) and device == "cuda:1"
+
+
 def is_nvidia_gpu(device):
     return device.startswith("cuda") and not is_stand_in(device)
 

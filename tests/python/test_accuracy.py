@@ -146,6 +146,7 @@ ELEMENTWISE = {
 }
 
 
+@pytest.mark.any_lanes
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("label", ELEMENTWISE)
 def test_an_element_has_the_bits_that_the_cpu_gives(label, dtype, device):
@@ -163,6 +164,7 @@ def with_neighbours(x):
     return np.concatenate([x, np.nextafter(x, -np.inf), np.nextafter(x, np.inf)])
 
 
+@pytest.mark.any_lanes
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)), ids=str)
 def test_casts_between_floats_round_once(source, target, ops):
     x = sweep(source)
@@ -197,6 +199,7 @@ def integer_midpoints(source, target):
     return np.array(values, source), want.astype(target)
 
 
+@pytest.mark.any_lanes
 @on_accelerators(source=["int32", "int64", "uint64"])
 @pytest.mark.parametrize("target", FLOATS, ids=str)
 @pytest.mark.parametrize("source", ["int16", "int32", "uint32", "int64", "uint64"])
@@ -226,6 +229,7 @@ def test_casts_out_of_range_give_the_lowest_integer(source, target):
     assert sw.cast(x.astype(source), target).tolist() == [lowest] * 77
 
 
+@pytest.mark.any_lanes
 @on_accelerators(source=[F32, F64])
 @pytest.mark.parametrize("source", FLOATS, ids=str)
 @pytest.mark.parametrize("target", INTEGERS, ids=str)

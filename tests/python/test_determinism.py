@@ -107,6 +107,7 @@ ELEMENTWISE = {
 }
 
 
+@pytest.mark.any_lanes
 @on_accelerators(label=["swiglu", "add"], dtype=[F32])
 @each_float
 @pytest.mark.parametrize("label", ELEMENTWISE)

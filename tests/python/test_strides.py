@@ -232,32 +232,32 @@ class FarApart:
 
 @pytest.fixture
 def far_apart(device):
-    """One for inputs and one for outputs."""
-    pair = [FarApart(device), FarApart(device)]
-    yield pair
-    for each in pair:
-        del each.memory
+    far = FarApart(device)
+    yield far
+    del far.memory
     sw.empty_cache(device)
 
 
+@pytest.mark.any_lanes
 @on_accelerators(axis=[0, -1])
 @pytest.mark.parametrize("axis", [0, -2, -1])
 @pytest.mark.parametrize("label", FAR)
 def test_offsets_beyond_2_31_on_an_accelerator(label, axis, far_apart):
-    (call, input_shapes), (sources, targets) = FAR[label], far_apart
+    call, input_shapes = FAR[label]
     inputs = eighths(input_shapes)
     want = call(*inputs)
-    out = targets.place(np.zeros_like(want), axis) if want.dtype == F16 else None
-    result = call(*(sources.place(x, axis) for x in inputs), out=out)
-    got = result.numpy() if out is None else targets.first_placed(want, axis)
+    out = far_apart.place(np.zeros_like(want), axis) if want.dtype == F16 else None
+    result = call(*(far_apart.place(x, axis) for x in inputs), out=out)
+    got = result.numpy() if out is None else far_apart.first_placed(want, axis)
     # These sum in another order than the CPU does, which may move the last place.
     bound = {"attention": (1, 32 * 4), "softmax": (1,), "rms_norm": (1,)}
     assert_close(got, widened(want), *bound.get(label.split(".")[0], (0,)))
 
 
+@pytest.mark.any_lanes
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_table_beyond_2_31_on_an_accelerator(axis, far_apart):
-    (sources, targets), table, indices = far_apart, normal(7, 24, dtype=F16), np.array([6, 0, 5])
-    out = targets.place(np.zeros_like(table[indices]), axis)
-    sw.embedding(sources.place(indices, 0), sources.place(table, axis), out=out)
-    assert_same_bits(targets.first_placed(table[indices], axis), table[indices])
+    table, indices = normal(7, 24, dtype=F16), np.array([6, 0, 5])
+    out = far_apart.place(np.zeros_like(table[indices]), axis)
+    sw.embedding(far_apart.place(indices, 0), far_apart.place(table, axis), out=out)
+    assert_same_bits(far_apart.first_placed(table[indices], axis), table[indices])
