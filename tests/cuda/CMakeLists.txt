@@ -12,7 +12,11 @@ if(STRIDEWISE_CUDA_HEADERS)
   target_include_directories(cuda_tests SYSTEM PRIVATE "${STRIDEWISE_CUDA_HEADERS}")
 endif()
 
-foreach(target cuda_tests)
+# Sees only what a user sees.
+add_executable(cuda_plan_tests plan_test.cc)
+target_link_libraries(cuda_plan_tests PRIVATE stridewise stridewise_warnings ${CMAKE_DL_LIBS})
+
+foreach(target cuda_tests cuda_plan_tests)
   target_link_libraries(${target} PRIVATE cuda_stand_in GTest::gtest_main Threads::Threads)
   target_compile_definitions(${target} PRIVATE
     "STAND_IN_FOLDER=\"${PROJECT_BINARY_DIR}/stand_in\"")

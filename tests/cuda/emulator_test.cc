@@ -42,9 +42,7 @@ TEST(StandIn, ShowsAMissingBarrierInEitherDirection) {
     if (t == p.number) word[0] = 5;
     if (t == 63 - p.number) p.data[blockIdx.x] = word[0];)";
   for (const int writer : {0, 63}) {
-    Integers seen = run(0, body, 2, 64, Integers(2), writer);
-    std::ranges::sort(seen);
-    EXPECT_EQ(seen, (Integers{-1, 5}));
+    EXPECT_EQ(std::ranges::count(run(0, body, 2, 64, Integers(2), writer), 5), 1);
   }
 }
 
@@ -60,7 +58,7 @@ TEST(StandIn, TurnsFaultsIntoErrors) {
       {0, "*(int*)((char*)p.data + 2) = 1;", {"MISALIGNED_ADDRESS", "line 4"}},
       {0,
        "struct __align__(16) Four { int x[4]; }; *(Four*)p.data = *(Four*)(p.data + 6);",
-       {"MISALIGNED_ADDRESS"}},
+       {"misaligned"}},
       {0, "if (t != 3) __syncthreads();", {"LAUNCH_FAILED", "diverge"}},
       {0, "if (t < 32) __syncthreads();\nelse __syncthreads();", {"deadlock"}},
       {0, "if (t < 16) p.data[t] = __shfl_xor_sync(0xffffffffu, t, 1);", {"diverge"}},

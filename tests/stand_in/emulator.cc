@@ -372,6 +372,10 @@ class Protection {
     if (pthread_equal(pthread_self(), runner_) == 0) return restore_actions();
     if (signal == SIGFPE) abandon(kIllegalInstruction, "an integer division without a result");
     if (signal == SIGILL) abandon(kIllegalInstruction, "an illegal instruction");
+    // x86 gives no address for these two.
+    if (details->si_code == SI_KERNEL) {
+      abandon(kIllegalAddress, "a misaligned vector access, or an address that cannot exist");
+    }
     abandon(kIllegalAddress, "an access outside the device's memory", 0, details->si_addr);
   }
 
