@@ -102,19 +102,20 @@ class AttentionPlanner {
     const int64_t head = stride_bits(loop_.heads, stream);
     builder.number(name + "_query", query);
     builder.number(name + "_head", head);
-    return {width, stride_bits(last, stream), stride_bits(loop_.batch, stream) | query | head};
+    return {width, stride_bits(last, stream), stride_bits(loop_.batch, stream) | query | head,
+            last.extent};
   }
 
   Access by_keys(LaunchBuilder& builder, const std::string& name, int stream,
                  const Axis& last) const {
     const int64_t row = stride_bits(loop_.keys, stream);
     builder.number(name + "_row", row);
-    return {run_, stride_bits(last, stream), stride_bits(loop_.batch, stream) | row};
+    return {run_, stride_bits(last, stream), stride_bits(loop_.batch, stream) | row, last.extent};
   }
 
-  // Declares what kernels/attention_block.kernel uses.
+  // Declares what kernels/attention_block.kernel uses. Queries and results go in packs of `width`.
   Launch finish(LaunchBuilder& builder, int64_t block_rows, int64_t block_columns,
-                int query_width) const {
+                int width) const {
     const auto counting = [](int stream, int64_t extent, int64_t step) {
       Axis axis{extent, {}};
       axis.strides_bytes[stream] = 1;
@@ -132,9 +133,9 @@ class AttentionPlanner {
     builder.define("MASKS", mask.has_value());
     builder.define("MASK_IS_BOOL", mask && mask->dtype == DType::Bool);
     builder.output("output", operand_of(problem_.output),
-                   by_rows(builder, "output", kOutput, loop_.value_width, 1));
+                   by_rows(builder, "output", kOutput, loop_.value_width, width));
     builder.input("query", operand_of(problem_.query),
-                  by_rows(builder, "query", kQuery, loop_.key_width, query_width));
+                  by_rows(builder, "query", kQuery, loop_.key_width, width));
     builder.input("key", operand_of(problem_.key), by_keys(builder, "key", kKey, loop_.key_width));
     builder.input("values", operand_of(problem_.value),
                   by_keys(builder, "values", kValue, loop_.value_width));

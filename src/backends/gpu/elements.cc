@@ -34,34 +34,60 @@ struct Elements {
 
 int64_t lowest_bit(int64_t bits) { return bits & -bits; }
 
-// Declares the formula and its operands. `describe` gives a tensor's access and may move it to
-// another group.
-template <class Describe>
-void declare(LaunchBuilder& builder, const Elements& elements, const Describe& describe) {
+// Whether the elements of this stream and the next alternate along the columns, as the members of
+// interleaved pairs do. They are then accessed as one tensor.
+bool leads_pair(const Elements& elements, const Nest& outer, const Axis& columns, int s) {
+  if (s + 1 == elements.outputs || s + 1 >= elements.valued_streams()) return false;
+  const Operand& a = elements.streams[s];
+  const Operand& b = elements.streams[s + 1];
+  const auto agrees = [s](const Axis& axis) {
+    return axis.strides_bytes[s] == axis.strides_bytes[s + 1];
+  };
+  return elements.in_memory(s) && a.dtype == b.dtype && a.place.kind == b.place.kind &&
+         a.place.slot == b.place.slot &&
+         a.place.offset_bytes + elements.size(s) == b.place.offset_bytes &&
+         columns.strides_bytes[s] == 2 * elements.size(s) && agrees(columns) &&
+         std::all_of(outer.axes.begin(), outer.axes.end(), agrees);
+}
+
+// For each stream: 2 if it leads a pair, 0 if it follows in one, and otherwise 1.
+std::vector<int> members_of(const Elements& elements, const Nest& outer, const Axis& columns) {
+  std::vector<int> members;
+  for (int s = 0; s < elements.valued_streams(); ++s) {
+    members.push_back(s > 0 && members.back() == 2              ? 0
+                      : leads_pair(elements, outer, columns, s) ? 2
+                                                                : 1);
+  }
+  return members;
+}
+
+void declare_formula(LaunchBuilder& builder, const Elements& elements) {
   builder.define("OUTPUTS", elements.outputs);
   builder.define("INPUTS", elements.valued_streams() - elements.outputs);
-  for (int s = 0; s < elements.valued_streams(); ++s) {
-    const bool written = s < elements.outputs;
-    const int slot = written ? s : s - elements.outputs;
-    const std::string name = (written ? "out" : "in") + std::to_string(slot);
-    const char* group = written ? "out" : elements.in_memory(s) ? "in" : "number";
-    builder.define(name + "_STREAM", s);
-    builder.define(name + "_SLOT", slot);
-    if (written) {
-      builder.output(name, elements.streams[s], describe(s, name, group));
-    } else if (elements.in_memory(s)) {
-      builder.input(name, elements.streams[s], describe(s, name, group));
-    } else {
-      builder.scalar(name, elements.compute, elements.streams[s].place);
-    }
-    builder.add_to_group(group, name);
-  }
   const Formula* formula = elements.formula;
-  builder.formula(
-      formula != nullptr ? formula->info.name : "", [formula, compute = elements.compute] {
-        return formula != nullptr ? print_function("formula", formula->trace(compute)[0])
-                                  : print_identity("formula", 1);
-      });
+  if (formula == nullptr) return builder.formula("", [] { return print_identity("formula", 1); });
+  builder.formula(formula->info.name, [formula, compute = elements.compute] {
+    return print_function("formula", formula->trace(compute)[0]);
+  });
+}
+
+// Returns the stream's name. An input in memory joins `group`.
+std::string declare_stream(LaunchBuilder& builder, const Elements& elements, int s,
+                           const Access& access, const char* group = "in") {
+  const bool written = s < elements.outputs;
+  const int slot = written ? s : s - elements.outputs;
+  std::string name = (written ? "out" : "in") + std::to_string(slot);
+  builder.define(name + "_STREAM", s);
+  builder.define(name + "_SLOT", slot);
+  builder.add_to_group(written ? "out" : elements.in_memory(s) ? group : "number", name);
+  if (written) {
+    builder.output(name, elements.streams[s], access);
+  } else if (elements.in_memory(s)) {
+    builder.input(name, elements.streams[s], access);
+  } else {
+    builder.scalar(name, elements.compute, elements.streams[s].place);
+  }
+  return name;
 }
 
 // The narrowest tensor gets 16-byte packs, unless the widest would then get over 32.
@@ -78,22 +104,27 @@ int widest_pack(const Elements& elements) {
 
 // The most elements that every tensor can take from `columns` in aligned accesses.
 int pack_width(const Elements& elements, const Nest& outer, const Axis& columns,
-               int64_t alignment_bytes) {
+               const std::vector<int>& members, int64_t alignment_bytes) {
   int64_t width = std::min<int64_t>(widest_pack(elements), power_of_two_from(columns.extent));
   if (elements.row_stride_bytes && stride_bits(columns, 2) != 0) return 1;
   for (int s = 0; s < elements.valued_streams(); ++s) {
-    if (!elements.in_memory(s) || columns.strides_bytes[s] == 0) continue;
-    if (columns.strides_bytes[s] != elements.size(s)) return 1;
+    if (!elements.in_memory(s) || columns.strides_bytes[s] == 0 || members[s] == 0) continue;
+    const int64_t bytes = members[s] * elements.size(s);
+    if (columns.strides_bytes[s] != bytes) return 1;
+    if (members[s] == 2) width = std::min(width, kPackBytes / bytes);
     const int64_t aligned = lowest_bit(stride_bits(outer, s) | alignment_bytes |
                                        (s == 1 ? elements.row_stride_bytes.value_or(0) : 0));
-    if (aligned < kPackBytes) width = std::min(width, aligned / elements.size(s));
+    if (aligned < kPackBytes) width = std::min(width, aligned / bytes);
   }
   return static_cast<int>(std::max<int64_t>(width, 1));
 }
 
 Launch straight_launch(Target& target, const Elements& elements, Nest nest, Axis columns,
                        int64_t alignment_bytes) {
-  const int width = pack_width(elements, nest, columns, alignment_bytes);
+  const std::vector<int> members = members_of(elements, nest, columns);
+  const int width = pack_width(elements, nest, columns, members, alignment_bytes);
+  // One kernel serves every length of a flat tensor.
+  const bool flat = width > 1 && nest.count() == 1 && !elements.row_stride_bytes;
   // At least 32 bytes of each tensor in flight for each thread, where its registers allow.
   const int rounds = width >= 4 ? 2 : 4;
   const int column = nest.streams++;
@@ -101,21 +132,26 @@ Launch straight_launch(Target& target, const Elements& elements, Nest nest, Axis
   nest.axes.push_back(columns.in_steps_of(width));
 
   LaunchBuilder builder(target, "map", elements.compute);
+  builder.assume_alignment(alignment_bytes);
   builder.define("WIDTH", width);
   builder.define("ROUNDS", rounds);
   builder.define("COLUMN", column);
   builder.define("GATHERS", elements.row_stride_bytes.has_value());
-  declare(builder, elements, [&](int s, const std::string& /*name*/, const char*& /*group*/) {
-    const int64_t step = stride_bits(columns, s);
+  declare_formula(builder, elements);
+  for (int s = 0; s < elements.valued_streams(); ++s) {
+    if (members[s] == 0) continue;
+    const int64_t step = members[s] == 2 ? elements.size(s) : stride_bits(columns, s);
     const int64_t rows = s == 1 ? elements.row_stride_bytes.value_or(0) : 0;
-    return Access{width, step, stride_bits(nest, s) | rows, width > 1 && step == 0};
-  });
+    const Access access{width * members[s], step, stride_bits(nest, s) | rows,
+                        flat ? 0 : columns.extent * members[s], width > 1 && step == 0};
+    builder.define(declare_stream(builder, elements, s, access) + "_MEMBERS", members[s]);
+  }
   if (elements.row_stride_bytes) {
     builder.define("rows_STREAM", 2);
     builder.input("rows", elements.streams[2], {.stride_bits = stride_bits(nest, 2)}, "i64");
     builder.number("row_stride", *elements.row_stride_bytes);
   }
-  builder.nest("nest", nest, /*may_be_flat=*/width > 1 && !elements.row_stride_bytes);
+  builder.nest("nest", nest, flat);
   builder.number("items", nest.count());
   builder.number("columns", columns.extent);
   return builder.finish(divide_up(nest.count(), rounds * kThreads));
@@ -161,17 +197,16 @@ Launch tiled_launch(Target& target, const Elements& elements, ElementLoop loop, 
   builder.define("WIDTH", width);
   builder.define("ROW", row);
   builder.define("COLUMN", row + 1);
-  declare(builder, elements, [&](int s, const std::string& name, const char*& group) {
+  declare_formula(builder, elements);
+  for (int s = 0; s < elements.valued_streams(); ++s) {
     const bool turned = is_turned(elements, loop, s);
-    if (turned) {
-      group = "turned";
-      builder.define(name + "_Bits", type_name(unsigned_dtype(elements.size(s))));
-    }
+    const Axis& packed = turned ? loop.rows : loop.columns;
     const int64_t line = (turned ? loop.columns : loop.rows).strides_bytes[s];
+    const Access access{width, packed.strides_bytes[s], stride_bits(nest, s) | line, packed.extent};
+    const std::string name = declare_stream(builder, elements, s, access, turned ? "turned" : "in");
     builder.number(name + "_line", line);
-    return Access{width, (turned ? loop.rows : loop.columns).strides_bytes[s],
-                  stride_bits(nest, s) | line};
-  });
+    if (turned) builder.define(name + "_Bits", type_name(unsigned_dtype(elements.size(s))));
+  }
   builder.nest("nest", nest);
   builder.number("rows", loop.rows.extent);
   builder.number("columns", loop.columns.extent);

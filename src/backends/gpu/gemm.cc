@@ -51,7 +51,11 @@ void declare_factor(LaunchBuilder& builder, const Product& product, int stream, 
   const int64_t deep = stride_bits(loop.depth, stream);
   builder.input(name, stream == kLeft ? product.left : product.right,
                 {width, along_depth ? deep : side,
-                 stride_bits(loop.batch, stream) | (along_depth ? side : deep)});
+                 stride_bits(loop.batch, stream) | (along_depth ? side : deep),
+                 (along_depth       ? loop.depth
+                  : stream == kLeft ? loop.rows
+                                    : loop.columns)
+                     .extent});
   builder.number(name + "_side", side);
   builder.number(name + "_deep", deep);
   builder.number(name + "_along_depth", along_depth ? 1 : 0);
@@ -64,7 +68,8 @@ void declare_results(LaunchBuilder& builder, const Product& product, int width) 
   const auto access = [&](const std::string& name, int stream) {
     builder.number(name + "_row", stride_bits(loop.rows, stream));
     return Access{width, stride_bits(loop.columns, stream),
-                  stride_bits(loop.batch, stream) | stride_bits(loop.rows, stream)};
+                  stride_bits(loop.batch, stream) | stride_bits(loop.rows, stream),
+                  loop.columns.extent};
   };
   builder.output("output", operand_of(problem.output), access("output", kOutput));
   builder.input("addend",

@@ -48,11 +48,12 @@ std::string expanded(std::string_view name, const Recipe& recipe) {
 
 }  // namespace
 
-std::string Kernel::source(bool bytewise) const {
+std::string Kernel::source(Form form) const {
   const bool cuda = device_.limits().dialect == Dialect::Cuda;
   std::string source;
-  append(source, "// ", recipe_.entry.name, "\n#define BYTEWISE ", bytewise, "\n",
-         recipe_.constants, "\n", kernel_template(cuda ? "cuda" : "opencl"),
+  append(source, "// ", recipe_.entry.name, "\n#define PACKED ", form == Form::Packs,
+         "\n#define BYTEWISE ", form == Form::Bytes, "\n", recipe_.constants, "\n",
+         kernel_template(cuda ? "cuda" : "opencl"),
          "\ntypedef COMPUTE_TYPE T;\ntypedef WRAPPING_TYPE U;\ntypedef INDEX_TYPE Index;\n"
          "typedef UNSIGNED_INDEX_TYPE Unsigned;\n\n",
          kernel_template("memory"), "\n", kernel_template("numbers"), "\n", recipe_.declarations,
@@ -64,13 +65,13 @@ std::string Kernel::source(bool bytewise) const {
   return source + formula + "\n" + body;
 }
 
-const Function& Kernel::function(bool bytewise) const {
-  const int form = bytewise ? 1 : 0;
-  if (const Function* ready = ready_[form].load(std::memory_order_acquire)) return *ready;
+const Function& Kernel::function(Form form) const {
+  const auto i = static_cast<size_t>(form);
+  if (const Function* ready = ready_[i].load(std::memory_order_acquire)) return *ready;
   const std::lock_guard lock(mutex_);
-  if (!owned_[form]) owned_[form] = cached_compile(device_, source(bytewise), recipe_.entry);
-  ready_[form].store(owned_[form].get(), std::memory_order_release);
-  return *owned_[form];
+  if (!owned_[i]) owned_[i] = cached_compile(device_, source(form), recipe_.entry);
+  ready_[i].store(owned_[i].get(), std::memory_order_release);
+  return *owned_[i];
 }
 
 }  // namespace stridewise::gpu

@@ -30,21 +30,23 @@ struct Recipe {
   std::function<std::string()> formula;
 };
 
-// It comes in two forms. The bytewise one takes elements at any address.
+// What the addresses of a run allow in one access. A kernel is compiled once for each.
+enum class Form { Packs, Elements, Bytes };
+
 class Kernel {
  public:
   Kernel(const Device& device, Recipe recipe) : device_(device), recipe_(std::move(recipe)) {}
 
-  std::string source(bool bytewise) const;
+  std::string source(Form form) const;
   // Compiles it on first use.
-  const Function& function(bool bytewise) const;
+  const Function& function(Form form) const;
 
  private:
   const Device& device_;
   Recipe recipe_;
   mutable std::mutex mutex_;
-  mutable std::array<FunctionPointer, 2> owned_;
-  mutable std::array<std::atomic<const Function*>, 2> ready_{};
+  mutable std::array<FunctionPointer, 3> owned_;
+  mutable std::array<std::atomic<const Function*>, 3> ready_{};
 };
 
 }  // namespace stridewise::gpu

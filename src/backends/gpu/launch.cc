@@ -54,11 +54,28 @@ Operand take_scratch(int64_t& scratch_bytes, DType dtype, int64_t count) {
   return operand;
 }
 
-bool Launch::is_aligned(const Frame& frame) const {
-  return std::all_of(tensors_.begin(), tensors_.end(), [&](const Tensor& tensor) {
-    return is_multiple(tensor.operand.address(frame),
-                       std::max(tensor.pack_alignment, size_of(tensor.operand.dtype)));
-  });
+Form Launch::form_for(const Frame& frame) const {
+  Form form = planned_form_;
+  for (const Tensor& tensor : tensors_) {
+    const std::byte* address = tensor.operand.address(frame);
+    if (!is_multiple(address, size_of(tensor.operand.dtype))) return Form::Bytes;
+    if (!is_multiple(address, tensor.pack_alignment)) form = std::max(form, Form::Elements);
+  }
+  return form;
+}
+
+std::vector<Form> Launch::possible_forms() const {
+  std::vector<Form> forms = {planned_form_};
+  for (const Form form : {Form::Elements, Form::Bytes}) {
+    const auto leads_to_it = [form](const Tensor& tensor) {
+      const Operand& operand = tensor.operand;
+      return operand.base == Operand::Base::Planned &&
+             (form == Form::Elements ? tensor.pack_alignment : size_of(operand.dtype)) > 1;
+    };
+    if (form > planned_form_ && std::any_of(tensors_.begin(), tensors_.end(), leads_to_it))
+      forms.push_back(form);
+  }
+  return forms;
 }
 
 void Launch::run(const Frame& frame) const {
@@ -74,25 +91,21 @@ void Launch::run(const Frame& frame) const {
   }
   set_index(at + index_bytes_, frame.checked ? 1 : 0);
 
+  const Function& function = kernel_->function(form_for(frame));
   for (int64_t first = 0; first < blocks_; first += blocks_at_once_) {
-    bool bytewise = bytewise_;
     for (size_t i = 0; i < tensors_.size(); ++i) {
-      const Tensor& tensor = tensors_[i];
-      const std::byte* address = tensor.operand.address(frame);
+      const std::byte* address = tensors_[i].operand.address(frame);
       std::memcpy(arguments + 8 * i, &address, sizeof(address));
-      bytewise = bytewise || !is_multiple(address, size_of(tensor.operand.dtype));
-      if (tensor.pack_alignment == 0) continue;
-      set_index(tensor.wide_flag_at, is_multiple(address, tensor.pack_alignment) ? 1 : 0);
     }
     set_index(at, first);
-    kernel_->function(bytewise).launch(std::min(blocks_at_once_, blocks_ - first),
-                                       {arguments, arguments_.size()}, frame.stream);
+    function.launch(std::min(blocks_at_once_, blocks_ - first), {arguments, arguments_.size()},
+                    frame.stream);
   }
 }
 
 std::string Launch::explain() const {
   return text("kernel ", name_, ": ", blocks_, " blocks of ", threads_, " threads, ",
-              8 * index_bytes_, "-bit offsets", bytewise_ ? ", bytewise" : "");
+              8 * index_bytes_, "-bit offsets", planned_form_ == Form::Bytes ? ", bytewise" : "");
 }
 
 }  // namespace stridewise::gpu

@@ -32,12 +32,13 @@ Operand take_scratch(int64_t& scratch_bytes, DType dtype, int64_t count);
 
 class Launch {
  public:
-  // Whether the addresses allow every access that the strides do.
-  bool is_aligned(const Frame& frame) const;
+  // The best form that the strides allow, and the one that a run's addresses do.
+  Form planned_form() const { return planned_form_; }
+  Form form_for(const Frame& frame) const;
+  // Every form that some addresses would lead to, best first.
+  std::vector<Form> possible_forms() const;
   void run(const Frame& frame) const;
 
-  // Whether each form of the kernel can come to run.
-  bool may_run(bool bytewise) const { return bytewise ? has_wide_elements_ : !bytewise_; }
   const Kernel& kernel() const { return *kernel_; }
   std::string explain() const;
 
@@ -46,8 +47,7 @@ class Launch {
 
   struct Tensor {
     Operand operand;
-    int64_t pack_alignment = 0;  // 0 if the strides rule out wide accesses
-    size_t wide_flag_at = 0;
+    int64_t pack_alignment = 1;  // more only if packs are accessed whole
   };
   struct Scalar {
     Place place;
@@ -65,8 +65,7 @@ class Launch {
   int threads_ = 0;
   int64_t blocks_ = 0;
   int64_t blocks_at_once_ = 0;
-  bool bytewise_ = false;  // the strides alone require it
-  bool has_wide_elements_ = false;
+  Form planned_form_ = Form::Packs;
 };
 
 inline constexpr size_t kMaxArgumentBytes = 4096;

@@ -112,21 +112,20 @@ void LaunchBuilder::tensor(const std::string& name, const Operand& operand, cons
   const int64_t size = size_of(operand.dtype);
   const int64_t alignment = std::min(kPackBytes, size * access.width);
   buffer(name, operand);
-  if (access.width > 1 && access.step_bytes == size && access.stride_bits % alignment == 0 &&
-      alignment <= alignment_bytes_) {
-    launch_.tensors_.back().pack_alignment = alignment;
-    launch_.tensors_.back().wide_flag_at = index_words_;
+  const bool adjacent = access.width > 1 && access.step_bytes == size &&
+                        access.stride_bits % alignment == 0 && alignment <= alignment_bytes_;
+  const bool whole = access.extent > 0 && access.extent % access.width == 0;
+  if (adjacent) launch_.tensors_.back().pack_alignment = alignment;
+  if (operand.base == Operand::Base::Planned &&
+      (access.stride_bits | access.step_bytes) % size != 0) {
+    launch_.planned_form_ = Form::Bytes;
   }
-  number(name + "_wide", 0);
   number(name + "_step", access.step_bytes);
-  if (operand.base == Operand::Base::Planned) {
-    launch_.bytewise_ |= (access.stride_bits | access.step_bytes) % size != 0;
-    launch_.has_wide_elements_ |= size > 1 && operand.place.kind == Place::Kind::Tensor;
-  }
   uses_float64_ |= operand.dtype == DType::F64;
   append(functions_, "enum { ", name, "_SIZE = ", size, ", ", name, "_WIDTH = ", access.width, ", ",
-         name, "_WORDS = ", divide_up(size * access.width, 4), ", ", name,
-         "_REPEATS = ", access.repeats, " };\n");
+         name, "_WORDS = ", divide_up(size * access.width, 4), ", ", name, "_ACCESS = ",
+         adjacent ? (whole ? "WHOLE" : "ADJACENT") : (access.repeats ? "REPEATED" : "STEPPED"),
+         " };\n");
 }
 
 void LaunchBuilder::input(const std::string& name, const Operand& operand, const Access& access,
@@ -145,8 +144,6 @@ void LaunchBuilder::output(const std::string& name, const Operand& operand, cons
 void LaunchBuilder::write_arguments() {
   const size_t bytes = launch_.index_bytes_;
   size_t at = 8 * (launch_.tensors_.size() + launch_.scalars_.size());
-  for (Launch::Tensor& tensor : launch_.tensors_)
-    tensor.wide_flag_at = at + tensor.wide_flag_at * bytes;
   launch_.arguments_.resize(round_up(static_cast<int64_t>(at + index_words_ * bytes), 8));
   const auto write = [&](int64_t value) {
     std::memcpy(&launch_.arguments_[at], &value, bytes);

@@ -36,6 +36,7 @@ struct Access {
   int width = 1;            // the elements of a pack
   int64_t step_bytes = 0;   // between those
   int64_t stride_bits = 0;  // of the moves from one pack to another
+  int64_t extent = 0;       // of the axis that is cut into packs; 0 not to specialise on it
   bool repeats = false;     // specialises the kernel on a step of 0
 };
 

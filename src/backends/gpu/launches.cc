@@ -59,7 +59,7 @@ void Launches::run(const Frame& frame) const {
   // A library would not heed a verdict.
   if (library && !frame.checked && library->run(frame)) return;
   for (const Choice& choice : sequence) {
-    const auto fits = [&](const Launch& launch) { return launch.is_aligned(frame); };
+    const auto fits = [&](const Launch& launch) { return launch.form_for(frame) == Form::Packs; };
     std::find_if(choice.begin(), choice.end() - 1, fits)->run(frame);
   }
 }
@@ -77,13 +77,13 @@ std::string Launches::explain() const {
 }
 
 void Launches::for_each_kernel(bool all,
-                               const std::function<void(const Kernel&, bool)>& visit) const {
+                               const std::function<void(const Kernel&, Form)>& visit) const {
   const auto visit_choice = [&](std::span<const Launch> choice) {
     for (const Launch& launch : choice.first(all ? choice.size() : 1)) {
-      const bool aligned = launch.may_run(false);
-      if (aligned) visit(launch.kernel(), false);
-      if (!aligned || (all && &launch == &choice.back() && launch.may_run(true)))
-        visit(launch.kernel(), true);
+      const bool takes_the_rest = all && &launch == &choice.back();
+      for (const Form form : launch.possible_forms()) {
+        if (form == launch.planned_form() || takes_the_rest) visit(launch.kernel(), form);
+      }
     }
   };
   if (checks_on_device()) visit_choice({&check->launches().back(), 1});
@@ -91,13 +91,13 @@ void Launches::for_each_kernel(bool all,
 }
 
 void Launches::load() const {
-  for_each_kernel(true, [](const Kernel& kernel, bool bytewise) { kernel.function(bytewise); });
+  for_each_kernel(true, [](const Kernel& kernel, Form form) { kernel.function(form); });
 }
 
 std::vector<std::string> Launches::sources(bool all) const {
   std::vector<std::string> result;
-  for_each_kernel(
-      all, [&](const Kernel& kernel, bool bytewise) { result.push_back(kernel.source(bytewise)); });
+  for_each_kernel(all,
+                  [&](const Kernel& kernel, Form form) { result.push_back(kernel.source(form)); });
   return result;
 }
 

@@ -47,8 +47,7 @@ struct Launches final : Step {
   int64_t kernel_scratch_bytes = 0;
 
  private:
-  void for_each_kernel(bool all,
-                       const std::function<void(const Kernel&, bool bytewise)>& visit) const;
+  void for_each_kernel(bool all, const std::function<void(const Kernel&, Form)>& visit) const;
 };
 
 }  // namespace stridewise::gpu

@@ -36,7 +36,7 @@ class RowPrinter {
     const std::string body = loop_body(term);
     append(source, "  T terms", index, "[TERMS];\n  UNROLL for (int i = 0; i < TERMS; ++i) terms",
            index, sums ? "[i] = 0;\n" : "[i] = -T_INFINITY;\n", "  EACH_ELEMENT {\n", body,
-           "    if (i < count[r]) terms", index, "[r * RUN + i] = v", term, ";\n  }\n");
+           "    if (IN_ROW) terms", index, "[r * RUN + i] = v", term, ";\n  }\n");
     declare(index, text("FOLD(terms", index, sums ? ", true)" : ", false)"));
     // An input is cheaper to hold in its stored dtype.
     if (!expression_.nodes[term].operands.empty()) kept_in_[term] = index;
@@ -46,7 +46,7 @@ class RowPrinter {
     const int result = expression_.results[0];
     const std::string body = loop_body(result);
     append(source, "  u32 output[ROUNDS][output_WORDS] = {{0}};\n  EACH_ELEMENT {\n", body,
-           "    SET(output, output[r], i, i < count[r] ? v", result,
+           "    SET(output, output[r], i, IN_ROW ? v", result,
            " : 0);\n  }\n  STORE_LEAF(output);\n");
   }
 

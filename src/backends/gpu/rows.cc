@@ -91,7 +91,8 @@ class RowsPlanner {
 
   Access access(LaunchBuilder& builder, const std::string& name, int stream) const {
     builder.define(name + "_STREAM", stream);
-    return {run_, stride_bits(loop_.columns, stream), stride_bits(loop_.outer, stream)};
+    return {run_, stride_bits(loop_.columns, stream), stride_bits(loop_.outer, stream),
+            loop_.columns.extent};
   }
 
   Launch launch(const Spread& spread, int threads, std::optional<int> phase,
@@ -101,6 +102,7 @@ class RowsPlanner {
     leaves_.declare(builder);
     spread.declare(builder);
     builder.define("RUN", run_);
+    builder.define("RAGGED", problem_.diagonal || loop_.columns.extent % run_ != 0);
     builder.define("ROW", loop_.outer.streams - 1);
     builder.output("output", operand_of(problem_.output), access(builder, "output", 0));
     std::vector<bool> numbers;

@@ -47,7 +47,7 @@ StepPointer make_step(const SelectProblem& problem, const Settings& settings, Ta
   builder.define("RUN", run);
   builder.output("output", operand_of(problem.output), {.stride_bits = stride_bits(nest, 0)});
   builder.input("logits", operand_of(logits),
-                {run, length > 1 ? logits.strides_bytes[-1] : 0, stride_bits(nest, 1)});
+                {run, length > 1 ? logits.strides_bytes[-1] : 0, stride_bits(nest, 1), length});
   if (is_number(problem.uniform.place)) {
     builder.scalar("uniform", DType::U64, problem.uniform.place, in_64_bits);
     builder.define("FRACTION", "p.uniform");

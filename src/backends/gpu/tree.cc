@@ -88,6 +88,7 @@ bool add_pass(Launches& step, Target& target, Reduction& reduction) {
   spread.declare(builder);
   builder.define("ACROSS", across);
   builder.define("RUN", run);
+  builder.define("RAGGED", reduction.from_partials || along.extent % run != 0);
   builder.define("WIDTH", width);
   builder.define("PLANES", fold.planes);
   builder.define("INPUTS", std::ssize(reduction.inputs));
@@ -99,9 +100,9 @@ bool add_pass(Launches& step, Target& target, Reduction& reduction) {
     builder.add_to_group("in", name);
     builder.define(name + "_STREAM", 0);
     builder.define(name + "_SLOT", i);
-    builder.input(
-        name, reduction.inputs[i],
-        across ? Access{width, result_step, moves | along_step} : Access{run, along_step, moves});
+    builder.input(name, reduction.inputs[i],
+                  across ? Access{width, result_step, moves | along_step, results}
+                         : Access{run, along_step, moves, along.extent});
     builder.number(name + "_along", along_step);
   }
   for (int i = 0; i < (last ? 1 : fold.planes); ++i) {
