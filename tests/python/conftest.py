@@ -24,22 +24,6 @@ MARKERS = (
 )
 
 
-def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the operator table's full cross")
-    parser.addoption("--case", help="run one case of the operator table, as a failure prints it")
-    parser.addoption(
-        "--device",
-        action="append",
-        metavar="NAME",
-        help="run only this device's tests; may be repeated. Tests without a device are the CPU's",
-    )
-    parser.addoption(
-        "--thorough",
-        action="store_true",
-        help="give accelerators as many cases as the CPU: the pairwise table, and every dtype",
-    )
-
-
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
