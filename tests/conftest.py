@@ -1,8 +1,18 @@
-"""The Python tests' options.
+"""What pytest needs before it collects the Python tests: their options and environment.
 
-They are not in python/conftest.py, because pytest takes the name in `--device NAME` for a path and
-then looks no deeper than this folder for options.
+These are not in python/conftest.py, because pytest takes the name in `--device NAME` for a path,
+and then looks no deeper than this folder when it starts.
 """
+
+import os
+from pathlib import Path
+
+# Compiling is most of what a test on a device costs, so kernels are kept between runs.
+CACHES = Path(__file__).parents[1] / "build" / "kernel_caches"
+os.environ.setdefault("STRIDEWISE_CACHE_DIR", str(CACHES / "stridewise"))
+os.environ.setdefault("POCL_CACHE_DIR", str(CACHES / "pocl"))
+# Inherited by pytest-xdist's workers, whose idle threads would spin on each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):

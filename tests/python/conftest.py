@@ -1,5 +1,3 @@
-import os
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -10,23 +8,8 @@ from devices import Operators, accelerators, is_nvidia_gpu, is_spare
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-# Compiling is most of what a test on a device costs, so kernels are kept between runs.
-CACHES = Path(__file__).parents[2] / "build" / "kernel_caches"
-os.environ.setdefault("STRIDEWISE_CACHE_DIR", str(CACHES / "stridewise"))
-os.environ.setdefault("POCL_CACHE_DIR", str(CACHES / "pocl"))
-# Inherited by pytest-xdist's workers, whose idle threads would spin on each other's cores.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-
-MARKERS = (
-    "gpu: needs an NVIDIA GPU, which the stand-in for the driver cannot replace",
-    "on_accelerators(**values): without --thorough, accelerators get only these parameter values",
-    "any_lanes: without --thorough, left out on the stand-in's device of 64 lanes",
-)
-
 
 def pytest_configure(config):
-    for marker in MARKERS:
-        config.addinivalue_line("markers", marker)
     for name in config.option.device or ():
         if name not in sw.devices():
             raise pytest.UsageError(f"--device: expected one of {sw.devices()}, got {name!r}")
