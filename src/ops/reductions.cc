@@ -72,11 +72,7 @@ void lower_argmax(Lowering& lowering) {
   require_elements(input, output);
   if (output.count() == 0) return;
   if (!lowering.has("dim")) {
-    const Dims flat = {input.count()};
-    if (!input.reshape(flat)) {
-      input = converted(lowering, input, input.dtype);
-      input.reshape(flat);
-    }
+    input = with_flat_rows(lowering, input, input.rank());
     output.reshape({1});
   }
   // Positions travel in the compute type, which must hold them exactly.

@@ -37,15 +37,6 @@ void lower_causal_softmax(Lowering& lowering) {
       RowsProblem{&kRows<tracer::Softmax>, compute_type(x.dtype), output, {x}, {}, diagonal});
 }
 
-// `view` with its last `axes` axes as one, through a copy if their strides do not merge.
-View with_flat_rows(Lowering& lowering, View view, int axes) {
-  const Dims shape = view.shape.first(view.rank() - axes) + Dims{view.shape.last(axes).product()};
-  if (view.reshape(shape)) return view;
-  view = converted(lowering, view, view.dtype);
-  view.reshape(shape);
-  return view;
-}
-
 void lower_rms_norm(Lowering& lowering) {
   const View input = lowering.tensor("input", 1);
   require_float("input", input.dtype);

@@ -57,4 +57,12 @@ View converted(Lowering& lowering, const View& source, DType dtype) {
   return result;
 }
 
+View with_flat_rows(Lowering& lowering, View view, int axes) {
+  const Dims shape = view.shape.first(view.rank() - axes) + Dims{view.shape.last(axes).product()};
+  if (view.reshape(shape)) return view;
+  view = converted(lowering, view, view.dtype);
+  view.reshape(shape);
+  return view;
+}
+
 }  // namespace stridewise

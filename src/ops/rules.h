@@ -28,6 +28,9 @@ void emit_conversion(Lowering& lowering, const View& destination, const View& so
 // A dense temporary that holds `source` as `dtype`.
 View converted(Lowering& lowering, const View& source, DType dtype);
 
+// `view` with its last `axes` axes as one, through a copy if their strides do not merge.
+View with_flat_rows(Lowering& lowering, View view, int axes);
+
 inline View constant(double value) { return {{DType::F64, {}, {}}, {.constant = value}}; }
 
 }  // namespace stridewise

@@ -24,6 +24,8 @@ enum Stream {
 constexpr int kAttentionThreads = 128;
 // Splits start at multiples of this, which every kernel's tile divides.
 constexpr int kTileKeys = 128;
+// As many as the registers of one of NVIDIA's multiprocessors hold.
+constexpr int64_t kResidentBlocks = 3;
 constexpr int64_t kMostSplits = 128;
 constexpr int kTensorCoreRows = 64;
 constexpr int64_t kTensorCoreWidth = 256;
@@ -79,9 +81,9 @@ class AttentionPlanner {
     const int64_t end = std::min(loop_.keys.extent, loop_.queries.extent + problem_.last_diagonal);
     const int64_t tiles = std::max<int64_t>(divide_up(end - first_key_, kTileKeys), 1);
     const int64_t wanted =
-        invariant_
-            ? 1
-            : std::clamp<int64_t>(4 * target_.device.limits().units / blocks, 1, kMostSplits);
+        invariant_ ? 1
+                   : std::clamp<int64_t>(kResidentBlocks * target_.device.limits().units / blocks,
+                                         1, kMostSplits);
     split_keys_ = divide_up(tiles, wanted) * kTileKeys;
     splits_ = divide_up(tiles * kTileKeys, split_keys_);
     if (splits_ == 1) return;

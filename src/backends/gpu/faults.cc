@@ -22,17 +22,20 @@ void clear(const Device& device, std::byte* record, void* stream) {
 
 }  // namespace
 
-void refuse(const FaultSite& site, uint64_t bits, int64_t limit) {
+Error error_of(const FaultSite& site, uint64_t bits, int64_t limit) {
   if (site.fault == Fault::IndexOutOfRange) {
-    fail(ErrorKind::Index, site.operand, ": expected indices into a table of ", limit,
-         " rows, got ", site.dtype == DType::U64 ? text(bits) : text(static_cast<int64_t>(bits)));
+    return {ErrorKind::Index,
+            text(site.operand, ": expected indices into a table of ", limit, " rows, got ",
+                 site.dtype == DType::U64 ? text(bits) : text(static_cast<int64_t>(bits)))};
   }
   if (site.fault == Fault::ZeroDivisor) {
-    fail(ErrorKind::Value, site.operand, ": expected no zero in an integer division, got one");
+    return {ErrorKind::Value,
+            text(site.operand, ": expected no zero in an integer division, got one")};
   }
-  fail(ErrorKind::Value, site.operand, ": expected numbers in [0, 1), got ",
-       site.dtype == DType::F64 ? std::bit_cast<double>(bits)
-                                : std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  return {ErrorKind::Value,
+          text(site.operand, ": expected numbers in [0, 1), got ",
+               site.dtype == DType::F64 ? std::bit_cast<double>(bits)
+                                        : std::bit_cast<float>(static_cast<uint32_t>(bits)))};
 }
 
 int Faults::enrol(const FaultSite& site) {
@@ -59,9 +62,9 @@ void Faults::report() {
   if (found.site > sites_.size()) {
     fail(ErrorKind::Device, device_.name(), ": the library's own memory was overwritten");
   }
-  FaultSite site = sites_[found.site - 1];
-  site.operand = text("an earlier call on ", device_.name(), " wrote nothing: ", site.operand);
-  refuse(site, found.bits, found.limit);
+  const Error error = error_of(sites_[found.site - 1], found.bits, found.limit);
+  fail(error.kind(), error.what(), " (in an earlier call on ", device_.name(),
+       ", which wrote nothing)");
 }
 
 }  // namespace stridewise::gpu

@@ -24,7 +24,7 @@ struct FaultSite {
 };
 
 // `bits` are those of the value as an int64, a float32 or a float64.
-[[noreturn]] void refuse(const FaultSite& site, uint64_t bits, int64_t limit);
+Error error_of(const FaultSite& site, uint64_t bits, int64_t limit);
 
 class Faults {
  public:

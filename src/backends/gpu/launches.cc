@@ -51,7 +51,7 @@ void Check::run(const Frame& frame) const {
   const Number& number = frame.bindings.numbers[place_.slot];
   if (site_.fault == Fault::ZeroDivisor ? number.integer != 0 : number.real >= 0 && number.real < 1)
     return;
-  refuse(site_, std::bit_cast<uint64_t>(number.real), 0);
+  throw error_of(site_, std::bit_cast<uint64_t>(number.real), 0);
 }
 
 void Launches::run(const Frame& frame) const {

@@ -13,6 +13,8 @@ namespace {
 
 // A row this long gets the largest block.
 constexpr int64_t kLongRow = 8192;
+// Each logit of the rows in flight takes 8 bytes of scratch, so many rows take several launches.
+constexpr int64_t kListedLogits = 4 << 20;
 
 double in_64_bits(double fraction) { return std::ldexp(fraction, 64); }
 
@@ -34,7 +36,8 @@ StepPointer make_step(const SelectProblem& problem, const Settings& settings, Ta
          ", got ", length);
   }
   const Nest nest = plan_loop(problem);
-  const int64_t rows_at_once = std::min<int64_t>(nest.count(), 2 * limits.units);
+  const int64_t rows_at_once =
+      std::min(nest.count(), std::max<int64_t>(limits.units, kListedLogits / length));
   auto step = std::make_unique<Launches>();
   step->summary =
       text("select from rows of ", length, " in ", problem.compute, "\n  merged axes ", nest);
