@@ -1,7 +1,6 @@
 """Oclgrind interprets the OpenCL kernels, and finds no race, stray access or divergent barrier."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -33,8 +32,7 @@ def oclgrind(tmp_path):
             timeout=900,
         )
         assert done.returncode == 0, done.stdout[:5000]
-        # Its compiler counts warnings aloud although it is told to give none.
-        return re.sub(r"(?m)^\d+ warnings? generated\.\n", "", done.stdout).splitlines()
+        return done.stdout.splitlines()
 
     return run
 

@@ -171,6 +171,7 @@ class AttentionPlanner {
     const int64_t chunks = std::min(
         {power_of_two_from(divide_up(loop_.value_width.extent, chunk)), 128 / chunk, int64_t{4}});
     LaunchBuilder builder(target_, "attention", problem_.compute, kAttentionThreads);
+    builder.settle_for_resident_blocks(block_rows > 4 ? 2 : kResidentBlocks);
     builder.define("KEYS", kTileKeys);
     builder.define("RUN", run_);
     builder.define("CHUNKS", chunks);

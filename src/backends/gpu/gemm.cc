@@ -128,6 +128,7 @@ Launch few_rows_launch(Target& target, const Product& product, std::string& summ
   append(summary, ", few rows, reading along the ", along_depth ? "depth" : "columns");
 
   LaunchBuilder builder(target, "gemm_few_rows", product.problem.compute);
+  builder.settle_for_resident_blocks(2);
   spread.declare(builder);
   builder.define("ALONG_DEPTH", along_depth);
   builder.define("ROWS", rows);

@@ -166,7 +166,7 @@ void LaunchBuilder::write_declarations() {
     append(out, cuda ? "  Address " : "  i64 ", name, cuda ? "_data;\n" : "_offset;\n");
   }
   append(out, scalar_fields_, index_fields_, "} Arguments;\n\n", functions_, "\n#define KERNEL ",
-         cuda ? "extern \"C\" __global__ void __launch_bounds__(THREADS) "
+         cuda ? "extern \"C\" __global__ void __launch_bounds__(BOUNDS) "
               : "__kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void ",
          recipe_.entry.name, "(");
   for (const std::string& name : tensor_names_) {
@@ -190,6 +190,8 @@ Launch LaunchBuilder::finish(int64_t blocks, int64_t blocks_at_once) {
   define("INDEX_TYPE", narrow ? "i32" : "i64");
   define("UNSIGNED_INDEX_TYPE", narrow ? "u32" : "u64");
   define("HIGH_PRODUCT", narrow ? "HIGH_PRODUCT_32" : "HIGH_PRODUCT_64");
+  define("BOUNDS",
+         resident_blocks_ == 0 ? "THREADS" : "THREADS, " + std::to_string(resident_blocks_));
   define("USES_F64", uses_float64_);
   launch_.index_bytes_ = narrow ? 4 : 8;
   launch_.blocks_ = blocks;

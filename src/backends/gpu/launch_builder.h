@@ -73,6 +73,9 @@ class LaunchBuilder {
 
   // Plans no access wider than this.
   void assume_alignment(int64_t bytes) { alignment_bytes_ = bytes; }
+  // Lets CUDA's compiler use all the registers that leave room for so many blocks on a
+  // multiprocessor. Left alone it aims for more, and spills to get there.
+  void settle_for_resident_blocks(int blocks) { resident_blocks_ = blocks; }
   // A kernel's BLOCK is below `blocks_at_once`.
   Launch finish(int64_t blocks, int64_t blocks_at_once = INT64_MAX);
 
@@ -101,6 +104,7 @@ class LaunchBuilder {
   DType compute_;
   int64_t magnitude_ = 0;
   int64_t alignment_bytes_ = kPackBytes;
+  int resident_blocks_ = 0;
   bool uses_float64_;
 };
 

@@ -47,6 +47,7 @@ StepPointer make_step(const SelectProblem& problem, const Settings& settings, Ta
   LaunchBuilder builder(target, "select", problem.compute,
                         length < kLongRow ? kThreads : std::min(limits.block_threads, 1024));
   const int run = run_of(logits.dtype);
+  builder.settle_for_resident_blocks(1);
   builder.define("RUN", run);
   builder.output("output", operand_of(problem.output), {.stride_bits = stride_bits(nest, 0)});
   builder.input("logits", operand_of(logits),
