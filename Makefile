@@ -84,7 +84,9 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	@printf '%s\n' $(TIDIED) | xargs -P $$(getconf _NPROCESSORS_ONLN) -n 1 clang-tidy --quiet -p $(BUILD)
+	@printf '%s\n' $(TIDIED) | xargs -P $$(getconf _NPROCESSORS_ONLN) -n 1 \
+		$$(command -v clang-tidy-22 || echo clang-tidy) --quiet -p $(BUILD) \
+		$$(dirname /usr/lib/llvm-*/lib/clang/*/include/omp.h | sed 's/^/--extra-arg=-idirafter/')
 
 format: $(ENV)/.ready-tests
 	@$(BIN)/clang-format -i $(SOURCES)

@@ -30,8 +30,13 @@ os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || missing+=(p
       need_command oclgrind oclgrind
       ;;
     lint)
-      need_command clang-tidy clang-tidy
-      # clang-tidy needs clang's own OpenMP header.
+      # From version 22 it skips the system's headers, and takes a third of the time.
+      if apt-cache show clang-tidy-22 >/dev/null 2>&1; then
+        need_command clang-tidy-22 clang-tidy-22
+      else
+        need_command clang-tidy clang-tidy
+      fi
+      # clang-tidy needs an OpenMP header of clang's, of any version.
       compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || missing+=(libomp-dev)
       ;;
     *)

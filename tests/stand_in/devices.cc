@@ -209,7 +209,8 @@ int cuInit(unsigned flags) {
   if (const char* capability = std::getenv("STAND_IN_CAPABILITY")) {
     char* rest = nullptr;
     const long major = std::strtol(capability, &rest, 10);
-    state.devices[0].capability = 10 * major + (*rest == '.' ? std::atoi(rest + 1) : 0);
+    state.devices[0].capability =
+        10 * major + (*rest == '.' ? std::strtol(rest + 1, nullptr, 10) : 0);
   }
   if (const char* bytes = std::getenv("STAND_IN_MEMORY_BYTES")) {
     state.memory_bytes = std::strtoull(bytes, nullptr, 10);
@@ -220,7 +221,7 @@ int cuInit(unsigned flags) {
 
 STAND_IN_EXPORT int cuDriverGetVersion(int* version) {
   const char* chosen = std::getenv("STAND_IN_DRIVER_VERSION");
-  *version = chosen != nullptr ? std::atoi(chosen) : 13000;
+  *version = chosen != nullptr ? std::stoi(chosen) : 13000;
   return kSuccess;
 }
 

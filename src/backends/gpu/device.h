@@ -23,6 +23,7 @@ struct Limits {
   int units = 1;  // multiprocessors
   int64_t memory_bytes = 0;
   bool float64 = false;
+  bool gpu = true;            // and not a CPU behind a GPU's interface
   bool tensor_cores = false;  // NVIDIA's mma.sync, ldmatrix and cp.async
 };
 

@@ -53,6 +53,7 @@ bool leads_pair(const Elements& elements, const Nest& outer, const Axis& columns
 // For each stream: 2 if it leads a pair, 0 if it follows in one, and otherwise 1.
 std::vector<int> members_of(const Elements& elements, const Nest& outer, const Axis& columns) {
   std::vector<int> members;
+  members.reserve(elements.streams.size());
   for (int s = 0; s < elements.valued_streams(); ++s) {
     members.push_back(s > 0 && members.back() == 2              ? 0
                       : leads_pair(elements, outer, columns, s) ? 2

@@ -38,6 +38,7 @@ LaunchBuilder::LaunchBuilder(Target& target, const char* name, DType compute, in
   define("THREADS", threads);
   define("WARP", lanes);
   if (lanes > 1) define("ALL_LANES", lanes == 64 ? "0xFFFFFFFFFFFFFFFFull" : "0xFFFFFFFFu");
+  define("UNROLLS", target.device.limits().gpu);
   define("COMPUTE_TYPE", type_name(compute));
   define("WRAPPING_TYPE", size_of(compute) == 8 ? "u64" : "u32");
   define("T_SIZE", size_of(compute));

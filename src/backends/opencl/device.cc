@@ -27,6 +27,7 @@ gpu::Limits limits_of(const Api& cl, Handle device) {
   limits.argument_bytes = property<size_t>(info, device, kDeviceParameterSize);
   limits.units = std::max(property<int32_t>(info, device, kDeviceComputeUnits), 1);
   limits.memory_bytes = property<int64_t>(info, device, kDeviceGlobalMemory);
+  limits.gpu = (property<Flags>(info, device, kDeviceType) & kGpuDevice) != 0;
   limits.float64 = property<std::string>(info, device, kDeviceExtensions).find("cl_khr_fp64") !=
                    std::string::npos;
   return limits;
