@@ -11,9 +11,6 @@ from pathlib import Path
 CACHES = Path(__file__).parents[1] / "build" / "kernel_caches"
 os.environ.setdefault("STRIDEWISE_CACHE_DIR", str(CACHES / "stridewise"))
 os.environ.setdefault("POCL_CACHE_DIR", str(CACHES / "pocl"))
-# Unoptimised, PoCL compiles several times as fast. The tests that set this to nothing, of the real
-# model and of a sample of every kernel, go through its optimiser as users do.
-os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 # Inherited by pytest-xdist's workers, whose idle threads would spin on each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

@@ -20,7 +20,7 @@ endforeach()
 add_executable(device_interface_tests device_interface_test.cc)
 target_link_libraries(device_interface_tests
   PRIVATE stridewise stridewise_warnings GTest::gtest_main Threads::Threads ${CMAKE_DL_LIBS})
-target_compile_options(device_interface_tests PRIVATE -O1)
+target_compile_options(device_interface_tests PRIVATE -O0)
 add_test(NAME DeviceInterface COMMAND device_interface_tests)
 set_property(TEST DeviceInterface PROPERTY ENVIRONMENT
   "STRIDEWISE_CUDA_LIBRARY_PATH=${PROJECT_BINARY_DIR}/stand_in"

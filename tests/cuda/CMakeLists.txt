@@ -20,6 +20,6 @@ foreach(target cuda_tests cuda_plan_tests)
   target_link_libraries(${target} PRIVATE cuda_stand_in GTest::gtest_main Threads::Threads)
   target_compile_definitions(${target} PRIVATE
     "STAND_IN_FOLDER=\"${PROJECT_BINARY_DIR}/stand_in\"")
-  target_compile_options(${target} PRIVATE -O1)  # they take longer to build than to run
+  target_compile_options(${target} PRIVATE -O0)  # they take longer to build than to run
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 import stridewise as sw
-from devices import is_spare
+from devices import is_spare, is_stand_in
 from layouts import LAYOUTS
-from numerics import ALL, F32, HALVES
+from numerics import ALL, F32, HALVES, INTEGERS
 from table import TABLE, Draw
 
 VALUES = ("plain", "special", "broadcast")
@@ -163,7 +163,12 @@ def dtypes_of(op, device, options):
         return op.dtypes
     if is_spare(device) and op.name != "cast":
         return main_dtypes(op, device)
-    return sampled_dtypes(op, device)
+    dtypes = sampled_dtypes(op, device)
+    if not is_stand_in(device) or op.name == "cast":
+        return dtypes
+    # A signed and an unsigned dtype of one width differ in nothing that a dialect defines.
+    skipped = set(INTEGERS[TABLE.index(op) % 2 * 4 :][:4]) - set(main_dtypes(op, device))
+    return [dtype for dtype in dtypes if dtype not in skipped]
 
 
 def cases_of(op, dtype, device, options):

@@ -1,14 +1,8 @@
-"""Run-time compilation: when it happens, and that optimised kernels are right too."""
+"""A decoding loop meets a new size on every token, and must compile nothing for it."""
 
 import os
 import subprocess
 import sys
-
-import pytest
-
-import samples
-import stridewise as sw
-from devices import require
 
 # Whatever is compiled leaves files: in the library's cache, or in PoCL's. The first is emptied, so
 # that loading a kernel again shows too.
@@ -45,7 +39,6 @@ print(len(files_in("STRIDEWISE_CACHE_DIR", "POCL_CACHE_DIR") - before))
 
 
 def test_a_new_size_compiles_nothing(device, tmp_path):
-    """A decoding loop meets a new size on every token."""
     done = subprocess.run(
         [sys.executable, "-c", DECODING, device],
         env=os.environ
@@ -58,16 +51,3 @@ def test_a_new_size_compiles_nothing(device, tmp_path):
     at_first, later = map(int, done.stdout.split())
     assert at_first >= 3
     assert later == 0
-
-
-@pytest.mark.parametrize("engine", samples.SAMPLES)
-def test_kernels_survive_the_opencl_optimiser(engine):
-    require("opencl:0" in sw.devices(), "an OpenCL device")
-    done = subprocess.run(
-        [sys.executable, samples.__file__, "opencl:0", engine],
-        env=os.environ | {"POCL_EXTRA_BUILD_FLAGS": ""},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "passed"), done.stderr

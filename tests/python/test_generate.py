@@ -235,10 +235,7 @@ def test_the_command_on_an_accelerator(device, reciter):
 @pytest.mark.parametrize("device", [name for name in accelerators() if not is_stand_in(name)])
 def test_the_real_model_on_an_accelerator(device, real_model):
     arguments = "--raw", "--prompt", "The three primary colours are", "--max-tokens", "12"
-    want, got = (
-        command(real_model, *arguments, "--device", name, POCL_EXTRA_BUILD_FLAGS="")
-        for name in ("cpu", device)
-    )
+    want, got = (command(real_model, *arguments, "--device", name) for name in ("cpu", device))
     assert len(want.stdout.split()) > 3
     assert (got.returncode, got.stdout) == (0, want.stdout), got.stderr
 

@@ -9,7 +9,7 @@ add_executable(runtime_tests
   allocator_test.cc disk_cache_test.cc opencl_discovery_test.cc opencl_test.cc)
 add_dependencies(runtime_tests fake_opencl)
 target_compile_definitions(runtime_tests PRIVATE FAKE_OPENCL="$<TARGET_FILE:fake_opencl>")
-target_compile_options(runtime_tests PRIVATE -O1)
+target_compile_options(runtime_tests PRIVATE -O0)
 target_link_libraries(runtime_tests PRIVATE stridewise_internal GTest::gtest_main)
 gtest_discover_tests(runtime_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
   PROPERTIES TIMEOUT 300 ENVIRONMENT "POCL_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/pocl")
