@@ -62,10 +62,7 @@ def explain(arguments: argparse.Namespace) -> None:
             keywords[name] = parse_value(value, arguments.device)
         else:
             positional.append(parse_value(text, arguments.device))
-    plan = sw.plan(arguments.operator, *positional, **keywords)
-    print(plan.explain(), end="")
-    for source in plan.sources() if arguments.sources else ():
-        print(f"\n{source}", end="")
+    print(sw.plan(arguments.operator, *positional, **keywords).explain(), end="")
 
 
 def bench(arguments: argparse.Namespace) -> None:
@@ -98,7 +95,6 @@ def make_parser() -> argparse.ArgumentParser:
         help="a Python literal, or a tensor as DTYPE[SHAPE] or DTYPE[SHAPE]:[STRIDES]",
     )
     command.add_argument("--device", default="cpu")
-    command.add_argument("--sources", action="store_true", help="also print generated kernels")
     command.set_defaults(run=explain)
 
     command = commands.add_parser("bench", help="time the operators")

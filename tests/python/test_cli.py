@@ -54,9 +54,10 @@ def test_explain_needs_no_memory(capsys):
 
 
 def test_explain_on_an_accelerator(device, capsys):
-    assert main(["explain", "--device", device, "--sources", "silu", "float32[5,8]:[-8,1]"]) == 0
+    assert main(["explain", "--device", device, "silu", "float32[5,8]:[-8,1]"]) == 0
     plan = sw.plan("silu", sw.empty((5, 8), device=device)[::-1])
-    assert capsys.readouterr() == ("\n".join([plan.explain(), *plan.sources()]), "")
+    assert capsys.readouterr() == (plan.explain(), "")
+    assert plan.sources()[0] in plan.explain()
 
 
 # The stand-in for the CUDA driver would take minutes over the copy alone.

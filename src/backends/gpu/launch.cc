@@ -104,8 +104,9 @@ void Launch::run(const Frame& frame) const {
 }
 
 std::string Launch::explain() const {
-  return text("kernel ", name_, ": ", blocks_, " blocks of ", threads_, " threads, ",
-              8 * index_bytes_, "-bit offsets", planned_form_ == Form::Bytes ? ", bytewise" : "");
+  return text("kernel ", name_, ": ", blocks_, blocks_ == 1 ? " block of " : " blocks of ",
+              threads_, " threads, ", 8 * index_bytes_, "-bit offsets",
+              planned_form_ == Form::Bytes ? ", bytewise" : "");
 }
 
 }  // namespace stridewise::gpu
