@@ -78,6 +78,7 @@ bench: build
 	if [ -x $(BUILD)/bench/bench_calls ]; then $(BUILD)/bench/bench_calls; fi
 	$(if $(TORCH),$(BIN)/python bench/model.py)
 
+# Newer clang finds deprecated calls inside libstdc++ 12. The compiler still checks our own.
 lint: build
 	@tools/install_system_packages.sh lint
 	@$(BIN)/clang-format --dry-run --Werror $(SOURCES)
@@ -86,6 +87,7 @@ lint: build
 	$(BIN)/mypy
 	@printf '%s\n' $(TIDIED) | xargs -P $$(getconf _NPROCESSORS_ONLN) -n 1 \
 		$$(command -v clang-tidy-22 || echo clang-tidy) --quiet -p $(BUILD) \
+		--extra-arg=-Wno-deprecated-declarations \
 		$$(dirname /usr/lib/llvm-*/lib/clang/*/include/omp.h | sed 's/^/--extra-arg=-idirafter/')
 
 format: $(ENV)/.ready-tests

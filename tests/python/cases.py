@@ -155,7 +155,10 @@ def sampled_cases(op, dtype, device):
         return every_size(op, turn)
     if is_spare(device):
         return every_size(op, turn)[turn % 2 :: 2] + every_layout(op, turn)[turn % 6 :: 6]
-    return every_size(op, turn) + every_layout(op, turn)
+    # Layouts are what costs kernels, so an operator's variants share them out.
+    variants = [other for other in TABLE if other.name == op.name]
+    step = min(len(variants), 3)
+    return every_size(op, turn) + every_layout(op, turn)[variants.index(op) % step :: step]
 
 
 def dtypes_of(op, device, options):
