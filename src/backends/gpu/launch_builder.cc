@@ -1,7 +1,6 @@
 #include "backends/gpu/launch_builder.h"
 
 #include <cstdlib>
-#include <cstring>
 
 namespace stridewise::gpu {
 namespace {
@@ -66,14 +65,12 @@ void LaunchBuilder::note_magnitude(int64_t value) {
 void LaunchBuilder::number(const std::string& name, int64_t value) {
   append(index_fields_, indices_.empty() ? "  ALIGNED(8) Index " : "  Index ", name, ";\n");
   indices_.push_back({value, false});
-  index_words_ += 1;
   note_magnitude(value);
 }
 
 void LaunchBuilder::divisor(const std::string& name, int64_t value) {
   append(index_fields_, "  Divisor ", name, ";\n");
   indices_.push_back({value, true});
-  index_words_ += 3;
   note_magnitude(value);
 }
 
@@ -93,7 +90,6 @@ void LaunchBuilder::nest(const std::string& name, const Nest& nest, bool may_be_
       note_magnitude(axis.strides_bytes[s] * (axis.extent - 1));
     }
   }
-  index_words_ += 1 + capacity * (3 + nest.streams);
   note_magnitude(nest.count());
 }
 
@@ -144,11 +140,11 @@ void LaunchBuilder::output(const std::string& name, const Operand& operand, cons
 
 void LaunchBuilder::write_arguments() {
   const size_t bytes = launch_.index_bytes_;
-  size_t at = 8 * (launch_.tensors_.size() + launch_.scalars_.size());
-  launch_.arguments_.resize(round_up(static_cast<int64_t>(at + index_words_ * bytes), 8));
+  std::vector<std::byte>& arguments = launch_.arguments_;
+  arguments.resize(8 * (launch_.tensors_.size() + launch_.scalars_.size()));
   const auto write = [&](int64_t value) {
-    std::memcpy(&launch_.arguments_[at], &value, bytes);
-    at += bytes;
+    const auto* first = reinterpret_cast<const std::byte*>(&value);
+    arguments.insert(arguments.end(), first, first + bytes);
   };
   for (const Index& index : indices_) {
     if (index.is_divisor) {
@@ -157,6 +153,7 @@ void LaunchBuilder::write_arguments() {
       write(index.value);
     }
   }
+  arguments.resize(round_up(std::ssize(arguments), 8));
 }
 
 void LaunchBuilder::write_declarations() {

@@ -100,7 +100,6 @@ class LaunchBuilder {
   std::string functions_;
   std::vector<std::string> tensor_names_;
   std::vector<Index> indices_;
-  size_t index_words_ = 0;
   DType compute_;
   int64_t magnitude_ = 0;
   int64_t alignment_bytes_ = kPackBytes;
