@@ -4,6 +4,7 @@
 #include <array>
 #include <string>
 
+#include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/steps.h"
 #include "backends/cpu/tile.h"

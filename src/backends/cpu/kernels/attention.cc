@@ -1,5 +1,7 @@
 // The attention engine's kernels, apart from its matrix products.
 
+#include "backends/cpu/kernels/attention.h"
+
 #include "backends/cpu/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE

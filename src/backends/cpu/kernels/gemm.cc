@@ -50,6 +50,8 @@ void multiply_tile(const TileJob& job) {
   const std::byte* left = job.left;
   const std::byte* right = job.right;
   const std::byte* next = job.next;
+  const int64_t ahead =
+      job.ahead_bytes != 0 ? job.ahead_bytes : kPieceDepth * job.right_stride_bytes;
   for (int64_t remaining = job.depth; remaining > 0;) {
     int64_t steps = remaining;
     if (!kInPlace && next != nullptr) {
@@ -60,7 +62,7 @@ void multiply_tile(const TileJob& job) {
     remaining -= steps;
     for (; steps > 0; --steps) {
       if constexpr (kInPlace) {
-        prefetch_range<kVectors * kVectorBytes, 2>(right, kPieceDepth * job.right_stride_bytes);
+        prefetch_range<kVectors * kVectorBytes, 2>(right, ahead);
       } else if constexpr (kRows == kTileRows) {
         prefetch_range<kVectors * kVectorBytes>(right, 4 * kVectors * kVectorBytes);
       }
@@ -128,6 +130,7 @@ HWY_FLATTEN void multiply_dots(const DotJob& given) {
   int64_t ahead = kDotColumns * job.right_stride_bytes;
   for (int64_t bytes = kDotColumns * job.depth * kBytes; bytes > 0 && bytes < 2048; bytes *= 2)
     ahead *= 2;
+  if (job.ahead_bytes != 0) ahead = job.ahead_bytes;
   for (int64_t column = 0; column < job.columns; column += kDotColumns) {
     const int64_t width = HWY_MIN(kDotColumns, job.columns - column);
     const std::byte* right[kDotColumns];
