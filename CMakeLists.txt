@@ -15,6 +15,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+include(cmake/formula_families.cmake)
 include(cmake/highway.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
@@ -23,8 +24,18 @@ add_library(stridewise_warnings INTERFACE)
 target_compile_options(stridewise_warnings INTERFACE
   -Wall -Wextra $<$<BOOL:${STRIDEWISE_WERROR}>:-Werror>)
 
+# How the library's own sources are compiled. Contraction would make results depend on the compiler.
+# The other two flags change no result; they let the loops that convert dtypes be vectorised.
+add_library(stridewise_options INTERFACE)
+target_compile_features(stridewise_options INTERFACE cxx_std_20)
+target_include_directories(stridewise_options INTERFACE src include)
+target_compile_options(stridewise_options INTERFACE
+  -ffp-contract=off -fno-trapping-math -fno-math-errno)
+target_link_libraries(stridewise_options INTERFACE stridewise_warnings hwy::hwy)
+
 # Everything but the C interface. The shared library, the Python module and the tests link it.
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/backends/cpu/kernels/*.cc)
+list(FILTER kernel_sources EXCLUDE REGEX "/(map|reduce|rows)\\.cc$")
 file(GLOB_RECURSE other_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER other_sources EXCLUDE REGEX "/src/(backends/cpu/kernels/|api/c_interface)[^/]*$")
 file(GLOB kernel_templates CONFIGURE_DEPENDS src/backends/gpu/kernels/*.kernel)
@@ -36,12 +47,9 @@ add_library(stridewise_internal STATIC ${kernel_sources} ${other_sources} kernel
 target_compile_features(stridewise_internal PUBLIC cxx_std_20)
 target_include_directories(stridewise_internal PUBLIC src include)
 target_compile_definitions(stridewise_internal PUBLIC STRIDEWISE_VERSION="${PROJECT_VERSION}")
-# Contraction would make results depend on the compiler. The other two change no result; they let
-# the loops that convert dtypes be vectorised.
-target_compile_options(stridewise_internal PRIVATE
-  -ffp-contract=off -fno-trapping-math -fno-math-errno)
-target_link_libraries(stridewise_internal
-  PUBLIC stridewise_warnings PRIVATE hwy::hwy OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(stridewise_internal PUBLIC stridewise_warnings
+  PRIVATE stridewise_options OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+add_formula_families(stridewise_internal)
 
 # What follows from the operator registry is generated, and never committed.
 add_executable(write_interfaces tools/write_interfaces.cc)

@@ -27,5 +27,5 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="give accelerators as many cases as the CPU: the pairwise table, and every dtype",
+        help="run every row of the table pairwise, and every dtype, on every device",
     )

@@ -79,7 +79,9 @@ void write_stubs(std::ostream& stream) {
   stream << "# Generated from the operator registry.\n"
             "from collections.abc import Sequence\nfrom typing import Any, Literal\n\n"
             "from stridewise._types import DTypeLike, TensorLike\n\n__all__ = [\n";
-  for (const Operator& op : operators()) stream << "    \"" << op.name << "\",\n";
+  for (const Operator& op : operators()) {
+    if (op.python_signature.empty()) stream << "    \"" << op.name << "\",\n";
+  }
   stream << "]\n";
   for (const Operator& op : operators()) {
     stream << "\ndef " << op.name << "(" << python_parameters(op, true) << ") -> Any:\n    \"\"\"\n"

@@ -36,56 +36,125 @@ Number integer_of(nb::handle value, const Parameter& parameter) {
        ": expected an integer that fits 64 bits, got a larger one");
 }
 
+// A named tuple of an operator's results. The GIL guards the list, and types are never freed.
+PyTypeObject* results_type(const Operator& op, int first_output) {
+  struct Type {
+    std::string name;
+    std::vector<PyStructSequence_Field> fields;
+    PyTypeObject* object = nullptr;
+  };
+  static auto* const types = new std::vector<Type>(operators().size());
+  Type& type = (*types)[&op - operators().data()];
+  if (type.object != nullptr) return type.object;
+  type = {"stridewise." + op.name + "_results", {}};
+  for (const Parameter& parameter : std::span(op.parameters).subspan(first_output)) {
+    type.fields.push_back({parameter.name.c_str(), nullptr});
+  }
+  PyStructSequence_Desc description{type.name.c_str(), nullptr, nullptr,
+                                    static_cast<int>(type.fields.size())};
+  type.fields.push_back({});
+  description.fields = type.fields.data();
+  type.object = PyStructSequence_NewType(&description);
+  if (type.object == nullptr) throw nb::python_error();
+  return type.object;
+}
+
 }  // namespace
 
-void Given::add_positional(std::span<PyObject* const> arguments) {
-  size_t slot = 0;
-  for (; slot < arguments.size() && slot < op.parameters.size(); ++slot) {
-    if (op.parameters[slot].keyword_only) break;
-    values[slot] = arguments[slot];
+void Given::set_pair(size_t slot, nb::handle value) {
+  const std::string& name = op.parameters[slot].pair;
+  PyObject* pair = value.ptr();
+  if (values[slot].is_valid()) fail(ErrorKind::Type, name, ": expected one value, got two");
+  if ((!PyTuple_Check(pair) && !PyList_Check(pair)) || PySequence_Fast_GET_SIZE(pair) != 2) {
+    fail(ErrorKind::Type, name, ": expected a pair of numbers, got ", nb::repr(value).c_str());
   }
-  if (slot < arguments.size() && op.inplace_keyword) inplace = arguments[slot++];
-  if (slot < arguments.size()) {
-    fail(ErrorKind::Type, "expected at most ", slot, " positional arguments, got ",
+  for (int i = 0; i < 2; ++i) values[slot + i] = PySequence_Fast_GET_ITEM(pair, i);
+}
+
+void Given::add_positional(std::span<PyObject* const> arguments) {
+  size_t taken = 0;
+  for (size_t slot = 0; taken < arguments.size() && slot < op.parameters.size(); ++slot) {
+    const Parameter& parameter = op.parameters[slot];
+    if (parameter.keyword_only) break;
+    if (parameter.pair.empty()) {
+      (parameter.role == Role::Output ? out : values[slot]) = arguments[taken++];
+    } else {
+      set_pair(slot++, arguments[taken++]);
+    }
+  }
+  if (taken < arguments.size() && op.inplace_keyword) inplace = arguments[taken++];
+  if (taken < arguments.size()) {
+    fail(ErrorKind::Type, "expected at most ", taken, " positional arguments, got ",
          arguments.size());
   }
 }
 
 void Given::add_keyword(nb::handle name, nb::handle value) {
   const auto key = nb::cast<std::string_view>(name);
-  nb::handle& place = key == kBatchInvariant                   ? batch_invariant
+  for (size_t slot = 0; slot < op.parameters.size(); ++slot) {
+    if (!key.empty() && op.parameters[slot].pair == key) return set_pair(slot, value);
+  }
+  nb::handle& place = key == "out"                             ? out
+                      : key == kBatchInvariant                 ? batch_invariant
                       : op.inplace_keyword && key == "inplace" ? inplace
                                                                : values[op.slot(key)];
   if (place.is_valid()) fail(ErrorKind::Type, key, ": expected one value, got two");
   place = value;
 }
 
-Invocation::Invocation(const Given& given) : call_(given.op) {
-  for (; given.op.parameters[first_output_].role != Role::Output; ++first_output_) {
-    const nb::handle value = given.values[first_output_];
-    if (is_given(value)) set(first_output_, value);
+Invocation::Invocation(const Given& given) : call_(given.op), out_(given.out) {
+  for (int slot = 0; slot < call_.slots(); ++slot) {
+    const Parameter& parameter = given.op.parameters[slot];
+    const nb::handle value = given.values[slot];
+    if (parameter.role != Role::Output) ++first_output_;
+    if (!is_given(value)) continue;
+    if (parameter.role == Role::Output) {
+      fail(ErrorKind::Type, parameter.name, ": expected it in the tuple out, got a keyword");
+    }
+    set(slot, value);
+    if (parameter.written) written_[slot] = nb::borrow(value);
   }
-  nb::handle out = given.values[first_output_];
   if (is_given(given.inplace) && truth_of(given.inplace, "inplace")) {
-    if (is_given(out)) fail(ErrorKind::Type, "out: expected none, since inplace is on");
-    out = given.values[0];
+    if (is_given(out_)) fail(ErrorKind::Type, "out: expected none, since inplace is on");
+    out_ = given.values[0];
   }
-  if (is_given(out)) set_outputs(first_output_, out);
   if (is_given(given.batch_invariant)) {
     call_.settings.batch_invariant = truth_of(given.batch_invariant, kBatchInvariant);
   }
+  if (is_given(out_)) set_outputs(out_);
   call_.complete();
 }
 
-void Invocation::set_outputs(int first_slot, nb::handle value) {
-  const int count = call_.slots() - first_slot;
-  const bool is_tuple = nb::isinstance<nb::tuple>(value);
-  if (static_cast<size_t>(count) != (is_tuple ? nb::len(value) : 1)) {
-    fail(ErrorKind::Type, "out: expected ", count, count == 1 ? " tensor" : " tensors in a tuple");
+void Invocation::set_outputs(nb::handle out) {
+  const bool updates = first_output_ == call_.slots();
+  Dims slots;
+  for (int slot = updates ? 0 : first_output_; slot < call_.slots(); ++slot) {
+    if (!updates || written_[slot].is_valid()) slots.push_back(slot);
   }
-  for (int i = 0; i < count; ++i) {
-    outputs_[first_slot + i] = is_tuple ? nb::object(value[i]) : nb::borrow(value);
-    set(first_slot + i, outputs_[first_slot + i]);
+  if (!updates && slots.size() > 1) {
+    // Only the rule knows which results this call has.
+    Call without = call_;
+    without.complete();
+    const auto plan = on_device(*without.device, [&] { return cached_plan(without); });
+    for (int i = slots.size() - 1; i >= 0; --i) {
+      if (plan->argument(static_cast<int>(slots[i])).kind == Argument::Kind::Absent) slots.erase(i);
+    }
+  }
+  const bool is_tuple = PyTuple_Check(out.ptr());
+  if (slots.size() != (is_tuple ? PyTuple_GET_SIZE(out.ptr()) : 1)) {
+    fail(ErrorKind::Type, "out: expected ", slots.size(),
+         slots.size() == 1 ? " tensor" : " tensors in a tuple");
+  }
+  for (int i = 0; i < slots.size(); ++i) {
+    const auto slot = static_cast<int>(slots[i]);
+    const nb::handle item = is_tuple ? PyTuple_GET_ITEM(out.ptr(), i) : out.ptr();
+    if (!updates) {
+      written_[slot] = nb::borrow(item);
+      set(slot, item);
+    } else if (!item.is(written_[slot])) {
+      fail(ErrorKind::Value, "out: expected ", call_.op.parameters[slot].name,
+           " itself, which is updated in place, got another object");
+    }
   }
 }
 
@@ -176,11 +245,35 @@ void Invocation::run_on_accelerator(const Plan& plan) {
   if (bridged) wait_for_stream(device, ours, theirs);
 }
 
+// The outputs, or else what was updated. A lone one is returned bare.
+nb::object Invocation::results() {
+  const int first = first_output_ == call_.slots() ? 0 : first_output_;
+  int count = 0;
+  int last = 0;
+  for (int slot = first; slot < call_.slots(); ++slot) {
+    if (!written_[slot].is_valid()) continue;
+    ++count;
+    last = slot;
+  }
+  if (count == 1) return std::move(written_[last]);
+  if (is_given(out_)) return nb::borrow(out_);
+  const bool named = first != 0 && count == call_.slots() - first;
+  nb::object tuple =
+      nb::steal(named ? PyStructSequence_New(results_type(call_.op, first)) : PyTuple_New(count));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (int slot = first, i = 0; i < count; ++slot) {
+    if (written_[slot].is_valid())
+      PyTuple_SET_ITEM(tuple.ptr(), i++, written_[slot].release().ptr());
+  }
+  return tuple;
+}
+
 nb::object Invocation::run(const Plan& plan) {
-  const bool fresh = !outputs_[first_output_].is_valid();
+  const bool fresh = !is_given(out_);
   call_.bindings.fresh_outputs = fresh;
   for (int slot = first_output_; fresh && slot < call_.slots(); ++slot) {
-    outputs_[slot] = allocate_tensor(flavour_, plan.argument(slot).layout, plan.device(),
+    if (plan.argument(slot).kind == Argument::Kind::Absent) continue;
+    written_[slot] = allocate_tensor(flavour_, plan.argument(slot).layout, plan.device(),
                                      call_.bindings.data[slot]);
   }
   if (plan.device().accelerator() != nullptr) {
@@ -190,15 +283,13 @@ nb::object Invocation::run(const Plan& plan) {
     if (plan.largest_count() >= kLongRunElements) released.emplace();
     run_with_own_workspace(plan, call_.bindings, nullptr);
   }
-  for (int slot = first_output_; !fresh && slot < call_.slots(); ++slot) {
-    if (flavour_ == Flavour::PyTorch && is_torch_tensor(outputs_[slot])) {
-      raise_torch_version(outputs_[slot]);
+  const int callers = fresh ? first_output_ : call_.slots();
+  for (int slot = 0; flavour_ == Flavour::PyTorch && slot < callers; ++slot) {
+    if (written_[slot].is_valid() && is_torch_tensor(written_[slot])) {
+      raise_torch_version(written_[slot]);
     }
   }
-  if (call_.slots() - first_output_ == 1) return std::move(outputs_[first_output_]);
-  nb::list results;
-  for (int slot = first_output_; slot < call_.slots(); ++slot) results.append(outputs_[slot]);
-  return nb::tuple(results);
+  return results();
 }
 
 nb::object invoke(const Given& given) {

@@ -18,8 +18,12 @@ struct Given {
 
   const Operator& op;
   std::array<nb::handle, kMaxParameters> values;
+  nb::handle out;
   nb::handle batch_invariant;
   nb::handle inplace;
+
+ private:
+  void set_pair(size_t slot, nb::handle value);
 };
 
 class Invocation {
@@ -31,7 +35,8 @@ class Invocation {
   nb::object run(const Plan& plan);
 
  private:
-  void set_outputs(int first_slot, nb::handle value);
+  void set_outputs(nb::handle out);
+  nb::object results();
   void set(int slot, nb::handle value);
   bool set_number(int slot, nb::handle value);
   void set_integers(int slot, nb::handle sequence);
@@ -42,7 +47,9 @@ class Invocation {
   Flavour flavour_ = Flavour::NumPy;
   bool all_from_torch_ = true;
   int first_output_ = 0;
-  std::array<nb::object, kMaxParameters> outputs_;
+  nb::handle out_;
+  // The outputs, and the tensors that are updated in place.
+  std::array<nb::object, kMaxParameters> written_;
   std::array<nb::object, kMaxParameters> keepers_;
 };
 

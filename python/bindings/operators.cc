@@ -57,7 +57,9 @@ void bind_operators(nb::module_& module) {
   static constexpr auto kEntryPoints = entry_points(std::make_index_sequence<kMaxOperators>{});
   // The functions point into these for the life of the process.
   static auto* const definitions = new std::deque<Definition>;
+  nb::list adapted;
   for (const Operator& op : operators()) {
+    if (!op.python_signature.empty()) adapted.append(op.name.c_str());
     const auto function = reinterpret_cast<void (*)()>(kEntryPoints.at(&op - operators().data()));
     Definition& definition = definitions->emplace_back();
     definition.doc = text(op.name, "(", python_parameters(op, false), ")\n--\n\n", op.doc);
@@ -66,6 +68,7 @@ void bind_operators(nb::module_& module) {
     module.attr(op.name.c_str()) =
         nb::steal(PyCFunction_NewEx(&definition.method, module.ptr(), nb::str("stridewise").ptr()));
   }
+  module.attr("adapted_operators") = adapted;
 }
 
 }  // namespace stridewise::python

@@ -22,12 +22,20 @@ struct PythonPlan {
   std::vector<int> tensor_slots;
   std::array<nb::object, kMaxParameters> attributes;  // the arguments that were no tensors
   nb::object inplace;
+  size_t input_count = 0;  // of the tensors
 
   nb::object call(const nb::args& arguments, const nb::kwargs& keywords) const {
     Given given(plan->op());
+    nb::object outputs;
     if (arguments.size() <= tensor_slots.size() &&
         std::all_of(arguments.begin(), arguments.end(), is_tensor)) {
-      for (size_t i = 0; i < arguments.size(); ++i) given.values[tensor_slots[i]] = arguments[i];
+      const size_t inputs = std::min(arguments.size(), input_count);
+      for (size_t i = 0; i < inputs; ++i) given.values[tensor_slots[i]] = arguments[i];
+      if (inputs < arguments.size()) {
+        outputs = nb::steal(
+            PyTuple_GetSlice(arguments.ptr(), static_cast<Py_ssize_t>(inputs), PY_SSIZE_T_MAX));
+        given.out = outputs;
+      }
     } else {
       given.add_positional(items_of(arguments));
     }
@@ -70,6 +78,7 @@ PythonPlan make_plan(const Operator& op, const nb::args& arguments, const nb::kw
     const nb::handle value = given.values[slot];
     if (result.plan->argument(slot).kind == Argument::Kind::Tensor) {
       result.tensor_slots.push_back(slot);
+      if (op.parameters[slot].role != Role::Output) ++result.input_count;
     } else if (value.is_valid()) {
       // A list could change afterwards.
       result.attributes[slot] = PyList_Check(value.ptr()) ? nb::tuple(value) : nb::borrow(value);

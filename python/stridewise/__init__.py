@@ -1,6 +1,7 @@
 """Tensor operators that run in place on NumPy arrays, PyTorch tensors and DLPack producers."""
 
-from stridewise import _operators
+from stridewise import _adapters, _operators, cann
+from stridewise._adapters import *  # noqa: F403
 from stridewise._core import (
     Event,
     Plan,
@@ -34,6 +35,7 @@ __all__ = [
     "Tensor",
     "__version__",
     "asarray",
+    "cann",
     "current_stream",
     "describe_device",
     "devices",
@@ -52,3 +54,4 @@ __all__ = [
     "synchronize",
 ]
 __all__ += _operators.__all__
+__all__ += _adapters.__all__

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from stridewise._types import DTypeLike
 
 __version__: str
+adapted_operators: list[str]
 
 class Tensor:
     @property

@@ -2,5 +2,6 @@
 
 from stridewise import _core
 
-__all__ = _core.operators()
-globals().update({name: getattr(_core, name) for name in __all__})
+globals().update({name: getattr(_core, name) for name in _core.operators()})
+# The package takes the others from _adapters.
+__all__ = [name for name in _core.operators() if name not in _core.adapted_operators]

@@ -62,9 +62,8 @@ Dims collect(Call& call, std::span<const sw_argument> arguments, bool with_addre
   return tensor_slots;
 }
 
-bool is_missing_output(const Call& call, int slot) {
-  return call.op.parameters[slot].role == Role::Output &&
-         call.arguments[slot].kind == Argument::Kind::Absent;
+bool is_missing_output(const Call& call, const Plan& plan, int slot) {
+  return call.arguments[slot].kind != plan.argument(slot).kind;
 }
 
 void replace_number(const Plan& plan, const sw_argument& argument, Bindings& bindings) {
@@ -103,10 +102,11 @@ sw_status sw_call(const char* op, const sw_argument* arguments, size_t count, vo
     Call call(operator_named(required(op, "op")));
     naming_errors(op, [&] {
       collect(call, required(arguments, count, "arguments"), /*with_addresses=*/true);
+      const std::shared_ptr<const Plan> plan = cached_plan(call);
       for (int slot = 0; slot < call.slots(); ++slot) {
-        if (is_missing_output(call, slot)) call.refuse(slot, "none");
+        if (is_missing_output(call, *plan, slot)) call.refuse(slot, "none");
       }
-      run_with_own_workspace(*cached_plan(call), call.bindings, stream);
+      run_with_own_workspace(*plan, call.bindings, stream);
     });
   });
 }
@@ -125,7 +125,7 @@ sw_status sw_plan_create(const char* op, const sw_argument* arguments, size_t co
       result->bindings = call.bindings;
       result->element_strides.reserve(call.slots());
       for (int slot = 0; slot < call.slots(); ++slot) {
-        if (is_missing_output(call, slot)) result->tensor_slots.push_back(slot);
+        if (is_missing_output(call, *result->plan, slot)) result->tensor_slots.push_back(slot);
         const Argument& argument = result->plan->argument(slot);
         result->element_strides.push_back(
             argument.kind == Argument::Kind::Tensor ? element_strides(argument.layout) : Dims{});

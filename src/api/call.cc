@@ -27,6 +27,7 @@ std::string describe_role(const Parameter& parameter) {
     case Role::Integer:
       return "an integer";
     case Role::Integers:
+      if (!parameter.choices.empty()) break;
       return "an integer or a list of integers";
     case Role::Flag:
       return "a bool";
@@ -35,7 +36,9 @@ std::string describe_role(const Parameter& parameter) {
     case Role::Choice:
       break;
   }
-  std::string list = parameter.flag_choices ? "a bool or one of" : "one of";
+  std::string list = parameter.role == Role::Integers ? "an integer, a list of integers or one of"
+                     : parameter.flag_choices         ? "a bool or one of"
+                                                      : "one of";
   for (const std::string& choice : parameter.choices) {
     list += text(list.back() == '\'' ? ", '" : " '", choice, "'");
   }
@@ -52,7 +55,7 @@ void Call::refuse(int slot, std::string_view got) const {
 void Call::set_tensor(int slot, const TensorRef& tensor) {
   const Parameter& parameter = op.parameters[slot];
   if (parameter.role > Role::Output) refuse(slot, "a tensor");
-  if (parameter.role == Role::Output && tensor.read_only) {
+  if (parameter.is_written() && tensor.read_only) {
     fail(ErrorKind::Value, parameter.name, ": expected writable memory, got a read-only tensor");
   }
   if (device != nullptr && device != tensor.device) {
@@ -107,13 +110,14 @@ void Call::set_text(int slot, std::string_view value) {
     return set_dtype(slot,
                      naming_errors(parameter.name.c_str(), [&] { return dtype_named(value); }));
   }
-  if (parameter.role != Role::Choice) refuse(slot, text("the string '", value, "'"));
+  if (parameter.choices.empty()) refuse(slot, text("the string '", value, "'"));
   const auto found = std::find(parameter.choices.begin(), parameter.choices.end(), value);
   if (found == parameter.choices.end()) {
     fail(ErrorKind::Value, parameter.name, ": expected ", describe_role(parameter), ", got '",
          value, "'");
   }
   hold_integers(arguments[slot], {found - parameter.choices.begin()});
+  if (parameter.role == Role::Integers) arguments[slot].kind = Argument::Kind::Name;
 }
 
 void Call::set_dtype(int slot, DType dtype) {

@@ -17,6 +17,8 @@ std::string describe(const Parameter& parameter, const Argument& argument) {
     case Argument::Kind::Number:
       return parameter.role == Role::Operand ? text("a number (", argument.layout.dtype, ")")
                                              : "a number";
+    case Argument::Kind::Name:
+      return parameter.choices[values[0]];
     case Argument::Kind::Integers:
       break;
   }
@@ -40,20 +42,19 @@ Plan::Plan(const Call& call)
     const Parameter& parameter = op_.parameters[slot];
     const Layout& layout = arguments_[slot].layout;
     naming_errors(parameter.name.c_str(), [&] { check_layout(layout); });
-    if (parameter.role == Role::Output && may_overlap_itself(layout)) {
+    if (parameter.is_written() && may_overlap_itself(layout)) {
       fail(ErrorKind::Value, parameter.name, ": expected elements that do not overlap each other, ",
            "got ", layout);
     }
   }
   settings_.operator_name = op_.name.c_str();
-  Lowering lowering(op_, arguments_, device_, settings_, program_);
-  op_.lower(lowering);
+  Lowering(op_, arguments_, device_, settings_, program_).lower();
 
   extents_.reserve(arguments_.size());
   for (int slot = 0; slot < call.slots(); ++slot) {
     const Layout& layout = arguments_[slot].layout;
     if (arguments_[slot].kind != Argument::Kind::Tensor || layout.count() == 0) continue;
-    extents_.push_back({slot, byte_range(layout), op_.parameters[slot].role == Role::Output});
+    extents_.push_back({slot, byte_range(layout), op_.parameters[slot].is_written()});
     largest_count_ = std::max(largest_count_, layout.count());
   }
   int64_t scratch_bytes = 0;
@@ -92,7 +93,7 @@ void Plan::require_match(const Call& call) const {
 void Plan::check_overlap(int output, int other, int64_t distance_bytes) const {
   const Layout& written = arguments_[output].layout;
   const Layout& read = arguments_[other].layout;
-  const bool in_place = op_.parameters[other].in_place;
+  const bool in_place = op_.parameters[other].in_place && !op_.parameters[output].written;
   if (in_place && distance_bytes == 0 && size_of(read.dtype) == size_of(written.dtype)) {
     Layout same = read;
     same.dtype = written.dtype;
@@ -112,12 +113,18 @@ void Plan::check_memory(const Bindings& bindings) const {
       fail(ErrorKind::Value, op_.parameters[extent.slot].name,
            ": expected the address of its elements, got a null pointer");
     }
-    if (!extent.written || bindings.fresh_outputs) continue;
+    if (bindings.fresh_outputs && op_.parameters[extent.slot].role == Role::Output) continue;
     for (const Extent* other = extents_.data(); other != &extent; ++other) {
+      if (!extent.written && !other->written) continue;
       const int64_t distance = address_of(bindings.data[other->slot]) - address;
-      if (distance + other->range.begin < extent.range.end &&
-          distance + other->range.end > extent.range.begin) {
+      if (distance + other->range.begin >= extent.range.end ||
+          distance + other->range.end <= extent.range.begin) {
+        continue;
+      }
+      if (extent.written) {
         check_overlap(extent.slot, other->slot, distance);
+      } else {
+        check_overlap(other->slot, extent.slot, -distance);
       }
     }
   }

@@ -13,11 +13,13 @@ std::string annotation(const Parameter& parameter) {
       "TensorLike", "TensorLike | float",  "TensorLike", "float", "int",
       "int",        "int | Sequence[int]", "bool",       "",      "DTypeLike"};
   std::string type = kTypes[static_cast<int>(parameter.role)];
-  if (parameter.role == Role::Choice) {
+  if (!parameter.choices.empty()) {
+    std::string names;
     for (const std::string& choice : parameter.choices) {
-      type += text(type.empty() ? "\"" : ", \"", choice, "\"");
+      names += text(names.empty() ? "\"" : ", \"", choice, "\"");
     }
-    type = text(parameter.flag_choices ? "bool | " : "", "Literal[", type, "]");
+    if (parameter.flag_choices) type = "bool";
+    type += text(type.empty() ? "" : " | ", "Literal[", names, "]");
   }
   return parameter.required || parameter.fallback ? type : type + " | None";
 }
@@ -48,14 +50,29 @@ std::string python_parameters(const Operator& op, bool annotated) {
     add("*", "", "");
     keywords = true;
   };
-  for (const Parameter& parameter : op.parameters) {
+  bool has_out = false;
+  for (size_t slot = 0; slot < op.parameters.size(); ++slot) {
+    const Parameter& parameter = op.parameters[slot];
+    if (parameter.role == Role::Output) {
+      has_out = parameter.name == "out" && slot + 1 == op.parameters.size();
+      if (!has_out) break;
+    }
     if (parameter.keyword_only) start_keywords();
+    if (!parameter.pair.empty()) {
+      add(parameter.pair, "tuple[float, float]",
+          text("(", default_value(parameter), ", ", default_value(op.parameters[++slot]), ")"));
+      continue;
+    }
     // A stub lets either of two names be left out.
     const bool needed = parameter.required && !(annotated && !parameter.alias.empty());
     add(parameter.name, annotation(parameter),
         needed               ? ""
         : parameter.required ? "..."
                              : default_value(parameter));
+  }
+  if (!has_out) {
+    start_keywords();
+    add("out", "TensorLike | tuple[TensorLike, ...] | None", "None");
   }
   if (!annotated) return list;
   start_keywords();

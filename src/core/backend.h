@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "core/bindings.h"
@@ -13,13 +14,28 @@ namespace stridewise {
 
 class Accelerator;
 struct AttentionProblem;
+struct AttentionGradientProblem;
+struct CheckProblem;
+struct CompactProblem;
 struct CopyProblem;
+struct CtcProblem;
 struct GatherProblem;
 struct GemmProblem;
 struct MapProblem;
 struct ReduceProblem;
 struct RowsProblem;
+struct ScatterAddProblem;
 struct SelectProblem;
+struct TopProblem;
+struct WindowedGemmProblem;
+
+// A problem for one of the engines, which src/engines defines.
+using Problem =
+    std::variant<const AttentionProblem*, const AttentionGradientProblem*, const CheckProblem*,
+                 const CompactProblem*, const CopyProblem*, const CtcProblem*, const GatherProblem*,
+                 const GemmProblem*, const MapProblem*, const ReduceProblem*, const RowsProblem*,
+                 const ScatterAddProblem*, const SelectProblem*, const TopProblem*,
+                 const WindowedGemmProblem*>;
 
 // What shapes a plan besides its operator's arguments.
 struct Settings {
@@ -70,14 +86,7 @@ class Backend {
   virtual std::byte* allocate(int64_t bytes) const = 0;
   virtual void release(std::byte* memory) const noexcept = 0;
 
-  virtual StepPointer prepare(const AttentionProblem&, const Settings&) const = 0;
-  virtual StepPointer prepare(const CopyProblem&, const Settings&) const = 0;
-  virtual StepPointer prepare(const GatherProblem&, const Settings&) const = 0;
-  virtual StepPointer prepare(const GemmProblem&, const Settings&) const = 0;
-  virtual StepPointer prepare(const MapProblem&, const Settings&) const = 0;
-  virtual StepPointer prepare(const ReduceProblem&, const Settings&) const = 0;
-  virtual StepPointer prepare(const RowsProblem&, const Settings&) const = 0;
-  virtual StepPointer prepare(const SelectProblem&, const Settings&) const = 0;
+  virtual StepPointer prepare(Problem problem, const Settings& settings) const = 0;
 };
 
 struct Release {

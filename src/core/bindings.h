@@ -9,7 +9,7 @@
 
 namespace stridewise {
 
-inline constexpr int kMaxParameters = 16;
+inline constexpr int kMaxParameters = 18;
 
 struct Number {
   enum class Kind : uint8_t { Bool, Integer, Real };

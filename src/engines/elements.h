@@ -16,9 +16,6 @@ struct MapProblem {
   DType compute = DType::F32;
   std::vector<View> outputs;
   std::vector<View> inputs;
-  // If the formula divides integers: the input in which a zero is an error, and its name.
-  int divisor = -1;
-  const char* divisor_name = nullptr;
 };
 
 // Between two layouts of one shape: the bits if the dtypes are the same, else the values, rounded

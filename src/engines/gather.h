@@ -6,14 +6,12 @@
 
 namespace stridewise {
 
-// The table is a matrix, converted to the output's dtype; indices have any integer dtype. An index
-// outside the table is an error.
+// The table is a matrix, converted to the output's dtype; indices have any integer dtype. An
+// earlier step has checked them.
 struct GatherProblem {
   View output;
   View table;
   View indices;
-  const char* indices_name = nullptr;
-  bool indices_checked = false;  // by an earlier step, against as many rows
 };
 
 // Walks the indices. Stream 0 is the output and stream 1 the indices.

@@ -16,8 +16,7 @@ struct SelectProblem {
   DType compute = DType::F32;
   View output;
   View logits;
-  View uniform;  // a value outside [0, 1) is an error
-  const char* uniform_name = nullptr;
+  View uniform;  // in [0, 1), as an earlier step has checked
   Place temperature;
   Place top_k;
   Place top_p;

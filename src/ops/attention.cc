@@ -1,12 +1,9 @@
-// Attention and rotary position embedding.
+// Attention.
 
 #include "engines/attention.h"
 
 #include <cmath>
 
-#include "engines/elements.h"
-#include "engines/gather.h"
-#include "ops/formulas.h"
 #include "ops/rules.h"
 
 namespace stridewise {
@@ -111,54 +108,9 @@ void lower_attention(Lowering& lowering) {
   lowering.emit(problem.output, problem);
 }
 
-constexpr std::string_view kTables[] = {"sin", "cos"};
-
-// The table's rows at the positions, repeated to `shape`: [..., seq, heads, d / 2].
-View rows_at_positions(Lowering& lowering, std::string_view name, const View& x,
-                       const Dims& shape) {
-  const View table = lowering.tensor(name, 2, 2);
-  const View positions = lowering.tensor("positions");
-  require_same_or_single(name, table.dtype, "x", x.dtype);
-  const Dims expected = {lowering.tensor("sin").shape[0], shape[-1]};
-  if (table.shape != expected) {
-    fail(ErrorKind::Value, name, ": expected shape ", expected,
-         " (positions, half the last axis of x), got ", table.shape);
-  }
-  View rows = lowering.temporary(compute_type(x.dtype), positions.shape + shape.last(1));
-  lowering.emit(rows, GatherProblem{rows, table, positions, "positions", name != kTables[0]});
-  rows.insert_axis(rows.rank() - 1);
-  return rows.expanded(shape);
-}
-
-void lower_rope(Lowering& lowering) {
-  const View x = lowering.tensor("x", 3);
-  const View positions = lowering.tensor("positions");
-  require_float("x", x.dtype);
-  require_integer("positions", positions.dtype);
-  if (x.shape[-1] % 2 != 0) {
-    fail(ErrorKind::Value, "x: expected an even last axis, got shape ", x.shape);
-  }
-  expand_to("positions", positions, x.shape.first(x.rank() - 2), "x without its last two axes");
-
-  const bool interleaved = lowering.integer("interleaved") != 0;
-  const auto members = [interleaved](View view) {
-    const int last = view.rank() - 1;
-    const int64_t pairs = view.shape[last] / 2;
-    view.split_axis(last, interleaved ? pairs : 2, interleaved ? 2 : pairs);
-    const int axis = interleaved ? last + 1 : last;
-    return std::vector<View>{view.at(axis, 0), view.at(axis, 1)};
-  };
-  MapProblem problem{&tracer::kMap<tracer::Rotate>, compute_type(x.dtype),
-                     members(lowering.output(x.dtype, x.shape)), members(x)};
-  for (const std::string_view table : kTables) {
-    problem.inputs.push_back(rows_at_positions(lowering, table, x, problem.outputs[0].shape));
-  }
-  lowering.emit(x, problem);
-}
-
 }  // namespace
 
-void declare_attention(std::vector<Operator>& registry) {
+void declare_attention(Registry& registry) {
   registry.push_back(
       {"scaled_dot_product_attention",
        "softmax(scale * query @ key.mT + attn_mask) @ value. is_causal=\"bottom_right\" lines the "
@@ -172,14 +124,8 @@ void declare_attention(std::vector<Operator>& registry) {
             .by_default(kNotCausal),
         parameter("scale", Role::Real).optional(), flag("enable_gqa"),
         parameter("window", Role::Integer).optional().keyword(), out()},
-       lower_attention});
-  registry.push_back(
-      {"rope",
-       "Rotary position embedding of x [..., seq, heads, d] at positions [..., seq], from tables "
-       "[max, d/2]. Pairs are (i, i + d/2), or (2i, 2i + 1) when interleaved.",
-       {parameter("x").overwritable(), parameter("positions"), parameter("sin"), parameter("cos"),
-        flag("interleaved"), out()},
-       lower_rope});
+       lower_attention,
+       "query=T[4,2,8] key=T[2,5,8] value=T[2,5,8] is_causal=bottom_right enable_gqa=True"});
 }
 
 }  // namespace stridewise

@@ -1,4 +1,5 @@
-// The formulas as the tracer sees them. Operators name them as tracer::kMap<tracer::Silu>.
+// The vocabulary as the tracer sees it. An operator file includes its files of src/ops/formulas in
+// this namespace, and then names a formula as tracer::kMap<tracer::Silu>.
 #pragma once
 
 #include <limits>
@@ -9,8 +10,5 @@
 namespace stridewise::tracer {
 
 #include "engines/math.inc"
-#include "ops/formulas/map.inc"
-#include "ops/formulas/reduce.inc"
-#include "ops/formulas/rows.inc"
 
 }  // namespace stridewise::tracer

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "engines/check.h"
 #include "engines/gather.h"
 #include "engines/select.h"
 #include "ops/rules.h"
@@ -28,7 +29,8 @@ void lower_embedding(Lowering& lowering) {
     }
   }
   const View output = lowering.output(weight.dtype, indices.shape + weight.shape.last(1));
-  lowering.emit(output, GatherProblem{output, weight, indices, "input"});
+  lowering.require(indices_below(indices, "input", weight.shape[0]));
+  lowering.emit(output, GatherProblem{output, weight, indices});
 }
 
 void lower_sample(Lowering& lowering) {
@@ -44,7 +46,6 @@ void lower_sample(Lowering& lowering) {
   require_float("uniform", uniform.dtype);
   problem.compute = compute_type(problem.logits.dtype);
   problem.uniform = expand_to("uniform", uniform, rows, "the rows of logits");
-  problem.uniform_name = "uniform";
   problem.output = lowering.output(DType::I64, rows);
   problem.temperature = lowering.real("temperature");
   problem.top_k = lowering.count("top_k");
@@ -63,12 +64,13 @@ void lower_sample(Lowering& lowering) {
       fail(ErrorKind::Value, "top_p: expected a number from 0 to 1, got ", top_p);
     }
   });
+  lowering.require(unit_interval(problem.uniform, "uniform"));
   lowering.emit(problem.output, problem);
 }
 
 }  // namespace
 
-void declare_indexing(std::vector<Operator>& registry) {
+void declare_indexing(Registry& registry) {
   registry.push_back(
       {"embedding",
        "The rows of weight at the indices in input. An index out of range is an error. max_norm, "
@@ -77,7 +79,8 @@ void declare_indexing(std::vector<Operator>& registry) {
         parameter("max_norm", Role::Real).optional(),
         parameter("norm_type", Role::Real).by_default(2.0), flag("scale_grad_by_freq"),
         flag("sparse"), out()},
-       lower_embedding});
+       lower_embedding,
+       "input=int64{2,0} weight=T[4,3]"});
   registry.push_back(
       {"sample",
        "One int64 index for each row of logits, drawn by one number in [0, 1) for each row. In "
@@ -88,7 +91,8 @@ void declare_indexing(std::vector<Operator>& registry) {
         parameter("temperature", Role::Real).by_default(1),
         parameter("top_k", Role::Count).by_default(0), parameter("top_p", Role::Real).by_default(1),
         out()},
-       lower_sample});
+       lower_sample,
+       "logits=T[2,5] uniform=0.3 top_k=3"});
 }
 
 }  // namespace stridewise

@@ -1,5 +1,7 @@
 #include "ops/lowering.h"
 
+#include "engines/check.h"
+
 namespace stridewise {
 
 DType Lowering::dtype(std::string_view name, DType otherwise) const {
@@ -28,12 +30,10 @@ Place Lowering::real(std::string_view name, double otherwise) const {
   return has(name) ? Place{Place::Kind::Real, slot(name)} : Place{.constant = otherwise};
 }
 
-View Lowering::output(const Layout& fresh) {
-  int index = 0;
-  while (op_.parameters[index].role != Role::Output) ++index;
-  index += outputs_++;
+View Lowering::output(std::string_view name, const Layout& fresh) {
+  const int index = slot(name);
+  declared_.set(index);
   Argument& given = arguments_[index];
-  const std::string& name = op_.parameters[index].name;
   if (fresh.rank() > kMaxRank) {
     fail(ErrorKind::Value, name, ": expected at most ", kMaxRank, " axes, got shape ", fresh.shape);
   }
@@ -52,6 +52,17 @@ View Lowering::temporary(DType dtype, const Dims& shape) {
   View view{dense_layout(dtype, shape), {Place::Kind::Workspace, 0, program_.temporary_bytes}};
   program_.temporary_bytes += round_up(view.count() * size_of(dtype), kWorkspaceAlignment);
   return view;
+}
+
+void Lowering::require(const CheckProblem& check) { emit(check.values, for_unsigned(check)); }
+
+void Lowering::lower() {
+  op_.lower(*this);
+  for (size_t index = 0; index < arguments_.size(); ++index) {
+    const Parameter& parameter = op_.parameters[index];
+    if (parameter.role != Role::Output || declared_[index] || !has(parameter.name)) continue;
+    fail(ErrorKind::Type, parameter.name, ": expected none, since this call has no such result");
+  }
 }
 
 }  // namespace stridewise

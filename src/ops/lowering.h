@@ -1,6 +1,7 @@
 // What an operator's rule works with: its arguments' structure in, engine steps out.
 #pragma once
 
+#include <bitset>
 #include <functional>
 #include <optional>
 #include <span>
@@ -15,7 +16,7 @@ namespace stridewise {
 
 // The part of an argument that a plan depends on.
 struct Argument {
-  enum class Kind : uint8_t { Absent, Tensor, Number, Integers };
+  enum class Kind : uint8_t { Absent, Tensor, Number, Integers, Name };
 
   Kind kind = Kind::Absent;
   // A tensor's layout. For a number, the dtype of its kind: bool, int64 or float64. Integers,
@@ -45,6 +46,11 @@ class Lowering {
   bool has(std::string_view name) const { return argument(name).kind != Argument::Kind::Absent; }
   int64_t integer(std::string_view name) const { return integers(name)[0]; }
   const Dims& integers(std::string_view name) const { return argument(name).layout.shape; }
+  // Which of its names stands for a list of integers, if one does.
+  std::optional<int64_t> choice(std::string_view name) const {
+    return argument(name).kind == Argument::Kind::Name ? std::optional(integer(name))
+                                                       : std::nullopt;
+  }
   DType dtype(std::string_view name, DType otherwise) const;
 
   // A tensor with between `least` and `most` axes.
@@ -54,17 +60,27 @@ class Lowering {
   Place real(std::string_view name, double otherwise = 0) const;
   Place count(std::string_view name) const { return {Place::Kind::Integer, slot(name)}; }
 
-  // Declares the next output. One that the caller gave must have the dtype and shape of `fresh`.
-  View output(const Layout& fresh);
+  // Declares an output. One that the caller gave must have the dtype and shape of `fresh`. One that
+  // is not declared is no result of this call.
+  View output(std::string_view name, const Layout& fresh);
+  View output(std::string_view name, DType dtype, const Dims& shape) {
+    return output(name, dense_layout(dtype, shape));
+  }
+  View output(const Layout& fresh) { return output("out", fresh); }
   View output(DType dtype, const Dims& shape) { return output(dense_layout(dtype, shape)); }
   View temporary(DType dtype, const Dims& shape);
 
   // Adds a step, unless `written` is empty.
-  template <class Problem>
-  void emit(const Layout& written, const Problem& problem) {
-    if (written.count() > 0) program_.steps.push_back(backend_.prepare(problem, settings_));
+  template <class Kind>
+  void emit(const Layout& written, const Kind& problem) {
+    if (written.count() > 0) program_.steps.push_back(backend_.prepare(&problem, settings_));
   }
+  // Refuses a run for the values in a tensor. It comes before the steps that write the caller's.
+  void require(const CheckProblem& check);
   void check_each_run(RunCheck check) { program_.checks.push_back(std::move(check)); }
+
+  // Runs the operator's rule.
+  void lower();
 
  private:
   const Operator& op_;
@@ -72,7 +88,7 @@ class Lowering {
   const Backend& backend_;
   const Settings& settings_;
   Program& program_;
-  int outputs_ = 0;
+  std::bitset<kMaxParameters> declared_;
 };
 
 }  // namespace stridewise

@@ -1,7 +1,5 @@
 #include "ops/operator.h"
 
-#include <algorithm>
-
 #include "core/error.h"
 
 namespace stridewise {
@@ -31,6 +29,16 @@ Parameter& Parameter::overwritable() {
   return *this;
 }
 
+Parameter& Parameter::updated() {
+  written = true;
+  return *this;
+}
+
+Parameter& Parameter::paired_as(std::string name_of_both) {
+  pair = std::move(name_of_both);
+  return *this;
+}
+
 Parameter& Parameter::also_named(std::string other) {
   alias = std::move(other);
   return *this;
@@ -57,32 +65,6 @@ int Operator::slot(std::string_view parameter_name) const {
   std::string names;
   for (const Parameter& known : parameters) names += text(names.empty() ? "" : ", ", known.name);
   fail(ErrorKind::Type, "expected an argument among ", names, ", got '", parameter_name, "'");
-}
-
-const std::vector<Operator>& operators() {
-  // Never destroyed: other threads may still be calling while the process exits.
-  static const std::vector<Operator>* const kRegistry = [] {
-    auto* registry = new std::vector<Operator>;
-    for (const auto declare : {declare_attention, declare_elementwise, declare_indexing,
-                               declare_products, declare_reductions, declare_rows}) {
-      declare(*registry);
-    }
-    std::sort(registry->begin(), registry->end(),
-              [](const Operator& a, const Operator& b) { return a.name < b.name; });
-    return registry;
-  }();
-  return *kRegistry;
-}
-
-const Operator& operator_named(std::string_view name) {
-  const std::vector<Operator>& all = operators();
-  const auto found =
-      std::lower_bound(all.begin(), all.end(), name,
-                       [](const Operator& op, std::string_view key) { return op.name < key; });
-  if (found == all.end() || found->name != name) {
-    fail(ErrorKind::Value, "there is no operator named '", name, "'");
-  }
-  return *found;
 }
 
 }  // namespace stridewise

@@ -36,7 +36,10 @@ struct Parameter {
   std::optional<Number> fallback = std::nullopt;
   bool keyword_only = false;
   bool in_place = false;  // an output may be exactly this tensor
+  bool written = false;   // an input that is updated in place
   std::string alias = {};
+  std::string pair = {};  // in Python, this number and the next are one tuple of this name
+  // Of a choice; or names that may stand for integers, for which see Lowering::choice.
   std::vector<std::string> choices = {};
   bool flag_choices = false;  // false and true stand for the first two choices
 
@@ -46,8 +49,12 @@ struct Parameter {
   Parameter& by_default(double value);
   Parameter& keyword();
   Parameter& overwritable();
+  Parameter& updated();
+  Parameter& paired_as(std::string name_of_both);
   Parameter& also_named(std::string other);
   Parameter& one_of(std::vector<std::string> names, bool or_flag = false);
+
+  bool is_written() const { return written || role == Role::Output; }
 };
 
 inline Parameter parameter(std::string name, Role role = Role::Tensor) {
@@ -56,7 +63,11 @@ inline Parameter parameter(std::string name, Role role = Role::Tensor) {
 inline Parameter flag(std::string name) {
   return parameter(std::move(name), Role::Flag).by_default(0);
 }
-inline Parameter out() { return parameter("out", Role::Output).optional().keyword(); }
+// One of several results.
+inline Parameter result(std::string name) {
+  return parameter(std::move(name), Role::Output).optional().keyword();
+}
+inline Parameter out() { return result("out"); }
 
 struct Operator {
   std::string name;
@@ -65,7 +76,12 @@ struct Operator {
   std::vector<Parameter> parameters;
   // Checks dtypes and shapes, describes the outputs, and emits engine problems.
   std::function<void(Lowering&)> lower;
+  // A small valid call, as "input=T[2,3] target=int64[2] lengths=int32{0,2} dim=(0,1) eps=0.1". T
+  // is each dtype in turn, which is how the reference page finds those that the operator takes.
+  std::string example;
   bool inplace_keyword = false;  // Python also takes `inplace=True`, meaning out=input
+  // If set, python/stridewise/_adapters has the Python function, with these parameters.
+  std::string python_signature = {};
 
   // -1 if there is no such parameter.
   int find_slot(std::string_view parameter_name) const;
@@ -73,16 +89,10 @@ struct Operator {
   int slot(std::string_view parameter_name) const;
 };
 
-// Sorted by name.
-const std::vector<Operator>& operators();
-const Operator& operator_named(std::string_view name);
+using Registry = std::vector<Operator>;
 
-// One function for each family.
-void declare_attention(std::vector<Operator>& registry);
-void declare_elementwise(std::vector<Operator>& registry);
-void declare_indexing(std::vector<Operator>& registry);
-void declare_products(std::vector<Operator>& registry);
-void declare_reductions(std::vector<Operator>& registry);
-void declare_rows(std::vector<Operator>& registry);
+// Sorted by name.
+const Registry& operators();
+const Operator& operator_named(std::string_view name);
 
 }  // namespace stridewise

@@ -1,8 +1,6 @@
 // Matrix products.
 
 #include "engines/gemm.h"
-#include "engines/reduce.h"
-#include "ops/formulas.h"
 #include "ops/rules.h"
 
 namespace stridewise {
@@ -79,8 +77,7 @@ void emit_product(Lowering& lowering, const GemmProblem& problem) {
   if (depth % kPiece != 0) emit_pieces(depth / kPiece, 1, depth % kPiece);
   View total = output;
   total.insert_axis(0);
-  lowering.emit(total,
-                ReduceProblem{&tracer::kReduce<tracer::Sum>, problem.compute, total, partials});
+  emit_sum(lowering, total, partials, problem.compute);
 }
 
 void lower_matmul(Lowering& lowering) {
@@ -131,24 +128,27 @@ void lower_gemm(Lowering& lowering) {
 
 }  // namespace
 
-void declare_products(std::vector<Operator>& registry) {
+void declare_products(Registry& registry) {
   const Parameter out_dtype = parameter("out_dtype", Role::DataType).optional().keyword();
   registry.push_back({"matmul",
                       "The matrix product, with batch axes broadcast. 16-bit operands may give "
                       "float32 through out_dtype.",
                       {parameter("input"), parameter("other"), out_dtype, out()},
-                      lower_matmul});
+                      lower_matmul,
+                      "input=T[2,3] other=T[3,4]"});
   registry.push_back(
       {"linear",
        "input @ weight.T + bias. A float32 input also takes a 16-bit weight.",
        {parameter("input"), parameter("weight"), parameter("bias").optional(), out_dtype, out()},
-       lower_linear});
+       lower_linear,
+       "input=T[2,3] weight=T[4,3] bias=T[4]"});
   registry.push_back(
       {"gemm",
        "alpha * a @ b + beta * out. With beta 0, out is not read.",
        {parameter("a"), parameter("b"), parameter("alpha", Role::Real).by_default(1),
         parameter("beta", Role::Real).by_default(0), parameter("out", Role::Output).optional()},
-       lower_gemm});
+       lower_gemm,
+       "a=T[2,3] b=T[3,4] alpha=0.5"});
 }
 
 }  // namespace stridewise

@@ -4,6 +4,10 @@
 #include "ops/formulas.h"
 #include "ops/rules.h"
 
+namespace stridewise::tracer {
+#include "ops/formulas/reduce/basic.inc"
+}  // namespace stridewise::tracer
+
 namespace stridewise {
 namespace {
 
@@ -54,7 +58,7 @@ void lower_sum(Lowering& lowering) {
     input = converted(lowering, input, dtype);
   }
   const DType compute = dtype == DType::Bool ? DType::I64 : compute_type(dtype);
-  lowering.emit(output, ReduceProblem{&kReduce<tracer::Sum>, compute, output, input});
+  emit_sum(lowering, output, input, compute);
 }
 
 void lower_amax(Lowering& lowering) {
@@ -85,7 +89,11 @@ void lower_argmax(Lowering& lowering) {
 
 }  // namespace
 
-void declare_reductions(std::vector<Operator>& registry) {
+void emit_sum(Lowering& lowering, const View& output, const View& input, DType compute) {
+  lowering.emit(output, ReduceProblem{&kReduce<tracer::Sum>, compute, output, input});
+}
+
+void declare_reductions(Registry& registry) {
   const Parameter input = parameter("input");
   const Parameter axes = parameter("dim", Role::Integers).optional().also_named("axis");
   const Parameter axis = parameter("dim", Role::Integer).optional().also_named("axis");
@@ -94,16 +102,19 @@ void declare_reductions(std::vector<Operator>& registry) {
       {"sum",
        "The sum over the axes dim, or over all. Integers and bool give int64.",
        {input, axes, keepdim, parameter("dtype", Role::DataType).optional().keyword(), out()},
-       lower_sum});
+       lower_sum,
+       "input=T[2,3] dim=1"});
   registry.push_back({"amax",
                       "The largest element over the axes dim, or over all; NaN if there is one.",
                       {input, axes, keepdim, out()},
-                      lower_amax});
+                      lower_amax,
+                      "input=T[2,3] dim=0"});
   registry.push_back({"argmax",
                       "The int64 index of the first NaN, or else of the first largest element, "
                       "along dim or in the flattened input.",
                       {input, axis, keepdim, out()},
-                      lower_argmax});
+                      lower_argmax,
+                      "input=T[2,3] dim=1"});
 }
 
 }  // namespace stridewise

@@ -28,6 +28,10 @@ void emit_conversion(Lowering& lowering, const View& destination, const View& so
 // A dense temporary that holds `source` as `dtype`.
 View converted(Lowering& lowering, const View& source, DType dtype);
 
+// Sums `input` into `output`, which has its rank, with extent 1 on the axes to fold. Defined beside
+// the reductions.
+void emit_sum(Lowering& lowering, const View& output, const View& input, DType compute);
+
 // `view` with its last `axes` axes as one, through a copy if their strides do not merge.
 View with_flat_rows(Lowering& lowering, View view, int axes);
 

@@ -30,16 +30,20 @@ TEST(Registry, SchemasAreWellFormed) {
     EXPECT_LE(std::ssize(op.parameters), kMaxParameters);
     std::set<std::string> names = {"batch_invariant", "stream"};  // the interfaces add these
     bool after_output = false;
+    bool writes = false;
     for (const Parameter& parameter : op.parameters) {
       SCOPED_TRACE(parameter.name);
       EXPECT_TRUE(names.insert(parameter.name).second);
       EXPECT_TRUE(parameter.alias.empty() || names.insert(parameter.alias).second);
       EXPECT_EQ(&op.parameters[op.slot(parameter.name)], &parameter);
-      EXPECT_EQ(parameter.role == Role::Choice, !parameter.choices.empty());
+      if (parameter.role != Role::Integers) {
+        EXPECT_EQ(parameter.role == Role::Choice, !parameter.choices.empty());
+      }
+      writes |= parameter.is_written();
       EXPECT_TRUE(!after_output || parameter.role == Role::Output);
       after_output |= parameter.role == Role::Output;
     }
-    EXPECT_TRUE(after_output);
+    EXPECT_TRUE(writes);
   }
 }
 

@@ -11,6 +11,16 @@
 #include "core/error.h"
 #include "ops/formulas.h"
 
+namespace stridewise::tracer {
+#include "ops/formulas/map/activations.inc"
+#include "ops/formulas/map/arithmetic.inc"
+#include "ops/formulas/map/rope.inc"
+#include "ops/formulas/reduce/basic.inc"
+#include "ops/formulas/rows/norms.inc"
+#include "ops/formulas/rows/softmaxes.inc"
+using MapFormulas = FormulaList<ActivationsMap, ArithmeticMap, RopeMap>;
+}  // namespace stridewise::tracer
+
 namespace stridewise {
 namespace {
 

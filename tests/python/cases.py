@@ -1,13 +1,15 @@
 """Chooses the cases that a row of the operator table is run in.
 
-The CPU gets a pairwise sample. An accelerator compiles a kernel for each formula, dtype, strategy,
-class of rank and kind of alignment, but for no size; so it gets a sample in which many cases share
-their kernels.
+On the CPU, a row that probes an engine gets a pairwise sample, and any other meets each level of
+each factor. An accelerator compiles a kernel for each formula, dtype, strategy, class of rank and
+kind of alignment. There, a row that probes an engine meets every size and layout, and any other
+runs through one set of kernels. `--thorough` gives every row the pairwise sample on every device.
 """
 
 import functools
 import itertools
 import random
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +17,8 @@ import numpy as np
 import stridewise as sw
 from devices import is_spare, is_stand_in
 from layouts import LAYOUTS
-from numerics import ALL, F32, HALVES, INTEGERS
-from table import TABLE, Draw
+from numerics import F32, FLOATS, HALVES
+from table.model import Draw
 
 VALUES = ("plain", "special", "broadcast")
 # Inputs and output of the cases that walk through the layouts. Those that lie askew of their
@@ -78,32 +80,33 @@ def pairwise_cases(op, dtype, device):
     ]
 
 
+def seed_of(op):
+    return zlib.crc32(op.label.encode())
+
+
+def level_cases(op, dtype):
+    """Floats meet every size and layout. The other dtypes share them out."""
+    values = factors(op, "cpu")
+    rng = random.Random(f"{op.label}{dtype}")
+    count = max(map(len, values))
+    columns = [rng.sample(v, len(v)) + rng.choices(v, k=count - len(v)) for v in values]
+    cases = [Case(*case) for case in zip(*columns, strict=True)]
+    return cases if dtype in FLOATS or dtype == op.dtypes[0] else cases[::3]
+
+
 def turn_of(device):
     """0, 1 or 2: devices that run side by side get different cases."""
     return 0 if device.startswith("opencl") else 1 + int(device.split(":")[1]) % 2
 
 
-def main_dtypes(op, device):
-    """Those in which a row meets every size. They change from row to row."""
-    turn = TABLE.index(op) + turn_of(device)
-    if op.name == "scaled_dot_product_attention" and turn_of(device) == 1:
-        return HALVES[turn % 2], HALVES[1 - turn % 2]  # these reach the tensor cores
-    usual = [dtype for dtype in sampled_dtypes(op, device) if dtype in (F32, *HALVES)]
-    choices = usual or sampled_dtypes(op, device)
-    return (choices[turn % len(choices)],)
-
-
-def sampled_dtypes(op, device):
-    if op.name != "cast":
-        return op.dtypes
-    # Diagonals of the square of sources and targets, so each device gets all of both.
-    owners = (0, 1, 0, 1, 2)
-    target = ALL.index(op.result(None))
-    return [
-        source
-        for i, source in enumerate(ALL)
-        if owners[(i - target) % len(ALL) % len(owners)] == turn_of(device)
-    ]
+def main_dtype(op, device):
+    """It changes from row to row."""
+    turn = seed_of(op) + turn_of(device)
+    if "attention" in op.name and turn_of(device) == 1 and set(HALVES) <= set(op.dtypes):
+        return HALVES[turn % 2]  # these reach the tensor cores
+    usual = [dtype for dtype in op.dtypes if dtype in (F32, *HALVES)]
+    choices = op.dtypes if op.name == "cast" or not usual else usual
+    return choices[turn % len(choices)]
 
 
 @functools.cache
@@ -117,7 +120,7 @@ def telling_sizes(op):
         filled = all(tensor.size for tensor in tensors)
         return filled and 150 <= largest.size <= 40_000 and 2 <= largest.squeeze().ndim <= 4
 
-    return [i for i, size in enumerate(op.sizes) if tells(size)]
+    return [i for i, size in enumerate(op.sizes) if tells(size)] or [len(op.sizes) - 1]
 
 
 def every_size(op, turn):
@@ -140,44 +143,37 @@ def every_layout(op, turn):
 
 
 def once(op, turn):
-    """Two kinds of values through one kernel. Every other turn takes the dense path."""
+    """Two kinds of values through one set of kernels. Every other turn takes the dense path."""
     sizes = telling_sizes(op)
     layout = LAYOUTS[turn // 2 % len(LAYOUTS)] if turn % 2 else "dense"
     return [Case(sizes[turn % len(sizes)], values, layout, layout) for values in VALUES[:2]]
 
 
 def sampled_cases(op, dtype, device):
-    turn = TABLE.index(op) + op.dtypes.index(dtype) + 5 * turn_of(device)
-    main = main_dtypes(op, device)
-    if dtype not in main:
+    turn = seed_of(op) + op.dtypes.index(dtype) + 5 * turn_of(device)
+    if not op.probes_engine or dtype != main_dtype(op, device):
         return once(op, turn)
-    if dtype != main[0]:
-        return every_size(op, turn)
-    if is_spare(device):
-        return every_size(op, turn)[turn % 2 :: 2] + every_layout(op, turn)[turn % 6 :: 6]
-    # Layouts are what costs kernels, so an operator's variants share them out.
-    variants = [other for other in TABLE if other.name == op.name]
-    step = min(len(variants), 3)
-    return every_size(op, turn) + every_layout(op, turn)[variants.index(op) % step :: step]
+    cases = every_size(op, turn) + every_layout(op, turn)
+    return cases[turn % 3 :: 3] if is_spare(device) else cases
 
 
 def dtypes_of(op, device, options):
     if device == "cpu" or options.full or options.case or options.thorough:
         return op.dtypes
-    if is_spare(device) and op.name != "cast":
-        return main_dtypes(op, device)
-    dtypes = sampled_dtypes(op, device)
-    if not is_stand_in(device) or op.name == "cast":
-        return dtypes
-    # A signed and an unsigned dtype of one width differ in nothing that a dialect defines.
-    skipped = set(INTEGERS[TABLE.index(op) % 2 * 4 :][:4]) - set(main_dtypes(op, device))
-    return [dtype for dtype in dtypes if dtype not in skipped]
+    main = main_dtype(op, device)
+    if op.probes_engine and not is_stand_in(device):
+        # Of the other dtypes, a third.
+        return dict.fromkeys((main, *op.dtypes[seed_of(op) % 3 :: 3]))
+    # The stand-in's two devices share out the rows that probe nothing.
+    if is_stand_in(device) and not op.probes_engine and seed_of(op) // 7 % 2 != is_spare(device):
+        return ()
+    return (main,)
 
 
 def cases_of(op, dtype, device, options):
     if options.full or options.case:
         cross = itertools.starmap(Case, itertools.product(*factors(op, device)))
         return (case for case in cross if options.case in (None, str(case)))
-    if device == "cpu" or options.thorough:
+    if options.thorough or (device == "cpu" and op.probes_engine):
         return pairwise_cases(op, dtype, device)
-    return sampled_cases(op, dtype, device)
+    return level_cases(op, dtype) if device == "cpu" else sampled_cases(op, dtype, device)

@@ -73,7 +73,7 @@ class Mirror:
                 spans[-1][1] = max(spans[-1][1], high)
             else:
                 spans.append([low, high])
-        self._places = {}
+        self._places, self._copies = {}, {}
         for low, high in spans:
             origin = low - low % ALIGNMENT_BYTES
             inside = [array for array in arrays if low <= array.ctypes.data <= high]
@@ -90,21 +90,33 @@ class Mirror:
 
     def __call__(self, value):
         """The copy of one of the arrays. Any other value is returned as it is."""
+        if isinstance(value, tuple):
+            return tuple(map(self, value))
         if id(value) not in self._places:
             return value
-        memory, origin = self._places[id(value)]
-        offset_bytes = value.ctypes.data - origin
-        return memory.view_bytes(value.dtype, value.shape, value.strides, offset_bytes)
+        if id(value) not in self._copies:
+            memory, origin = self._places[id(value)]
+            layout = value.dtype, value.shape, value.strides, value.ctypes.data - origin
+            self._copies[id(value)] = memory.view_bytes(*layout)
+        return self._copies[id(value)]
 
     def copy_back(self, array):
         memory, origin = self._places[id(array)]
         bits_of(array)[...] = self._laid_over(memory.numpy(), origin, array)
 
 
+def arrays_in(values):
+    for value in values:
+        if isinstance(value, tuple):
+            yield from arrays_in(value)
+        elif isinstance(value, np.ndarray):
+            yield value
+
+
 def moved(device, arguments, keywords):
     """The mirror of a call's arrays, and the call's arguments and keywords in it."""
     values = (*arguments, *keywords.values())
-    mirror = Mirror([value for value in values if isinstance(value, np.ndarray)], device)
+    mirror = Mirror([*arrays_in(values)], device)
     return mirror, [*map(mirror, arguments)], {k: mirror(v) for k, v in keywords.items()}
 
 
@@ -119,12 +131,21 @@ class Operators:
         return function if self.device == "cpu" else functools.partial(self._call, function)
 
     def _call(self, function, /, *arguments, **keywords):
-        out = keywords.get("out")
+        given = [*arrays_in((*arguments, *keywords.values()))]
         mirror, arguments, keywords = moved(self.device, arguments, keywords)
-        try:
-            result = function(*arguments, **keywords)
+        homes = {id(mirror(array)): array for array in given}
+
+        def fetched(result):
+            if isinstance(result, tuple):
+                return tuple(map(fetched, result))
+            if not isinstance(result, sw.Tensor):
+                return result
             assert result.device == self.device
-            return result.numpy() if out is None else out
+            return homes[id(result)] if id(result) in homes else result.numpy()
+
+        try:
+            return fetched(function(*arguments, **keywords))
         finally:  # also after an error, so that a test sees what that call wrote
-            if out is not None:
-                mirror.copy_back(out)
+            for array in given:
+                if array.flags.writeable:
+                    mirror.copy_back(array)

@@ -14,8 +14,7 @@ import numpy as np
 
 import stridewise as sw
 from cases import Case
-from checking import problem, run_case
-from layouts import Guarded
+from checking import call_of, run_case
 from table import TABLE
 
 ATTENTION = "scaled_dot_product_attention"
@@ -40,14 +39,8 @@ class Sample(NamedTuple):
         run_case(self.row(), np.dtype(self.dtype), device, case)
 
     def plan(self, device):
-        op, dtype = self.row(), np.dtype(self.dtype)
-        arguments, want, _ = problem(op, dtype, 0, "plain")
-        keywords = {
-            name: Guarded(v, self.layout, device).tensor if isinstance(v, np.ndarray) else v
-            for name, v in arguments.items()
-        }
-        out = Guarded(np.zeros(want.shape, op.result(dtype)), self.output, device).tensor
-        return sw.plan(op.name, **keywords | {"out": keywords.get(self.output, out)})
+        op, case = self.row(), Case(0, "plain", self.layout, self.output)
+        return sw.plan(op.name, **call_of(op, np.dtype(self.dtype), device, case)[0])
 
 
 SAMPLES = {

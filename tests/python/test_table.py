@@ -7,7 +7,7 @@ import pytest
 
 import stridewise as sw
 from cases import cases_of, dtypes_of
-from checking import problem, run_case
+from checking import as_tuple, drawn, run_case
 from devices import require, stand_in_folder
 from numerics import BF16, F64
 from table import TABLE
@@ -59,12 +59,12 @@ def test_row_agrees_with_torch(op, torch):
     ):
         keywords = {
             name: torch.from_numpy(v.copy()) if isinstance(v, np.ndarray) else v
-            for name, v in problem(op, dtype, size, values)[0].items()
-            if v is not None or op.name == "sum"
+            for name, v in drawn(op, dtype, size, values).items()
+            if v is not None or (name == "dim" and op.name == "sum")
         }
         torch.testing.assert_close(
-            getattr(sw, op.name)(**keywords),
-            theirs(**keywords),
+            as_tuple(getattr(sw, op.name)(**keywords)),
+            as_tuple(theirs(**keywords)),
             rtol=1e-4,
             atol=1e-3,
             equal_nan=True,

@@ -45,29 +45,8 @@ class CpuBackend final : public Backend {
     std::free(memory - static_cast<int>(memory[-1]));
   }
 
-  StepPointer prepare(const AttentionProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings);
-  }
-  StepPointer prepare(const CopyProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings);
-  }
-  StepPointer prepare(const GatherProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings);
-  }
-  StepPointer prepare(const GemmProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings);
-  }
-  StepPointer prepare(const MapProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings);
-  }
-  StepPointer prepare(const ReduceProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings);
-  }
-  StepPointer prepare(const RowsProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings);
-  }
-  StepPointer prepare(const SelectProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings);
+  StepPointer prepare(Problem problem, const Settings& settings) const override {
+    return std::visit([&](const auto* held) { return make_step(*held, settings); }, problem);
   }
 
  private:

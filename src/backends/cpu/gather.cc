@@ -3,8 +3,8 @@
 #include "engines/gather.h"
 
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/scan.h"
 #include "backends/cpu/steps.h"
+#include "backends/cpu/tile.h"
 
 namespace stridewise::cpu {
 namespace {
@@ -15,7 +15,6 @@ class GatherStep final : public Step {
       : problem_(problem),
         set_(instruction_set_of(settings)),
         mover_(move_kernels(set_)),
-        indices_(problem.indices, set_),
         tasks_(plan_loop(problem)),
         inner_(tasks_.take_last()) {
     const int64_t row_bytes = problem.table.shape[1] * size_of(problem.table.dtype);
@@ -28,13 +27,6 @@ class GatherStep final : public Step {
   }
 
   void run(const Frame& frame) const override {
-    const int64_t rows = problem_.table.shape[0];
-    const auto is_bad = [=](int64_t i) { return i < 0 || i >= rows; };
-    if (const auto bad = problem_.indices_checked ? std::nullopt : indices_.find(frame, is_bad)) {
-      const bool is_unsigned = problem_.indices.dtype == DType::U64;
-      fail(ErrorKind::Index, problem_.indices_name, ": expected indices into a table of ", rows,
-           " rows, got ", is_unsigned ? text(static_cast<uint64_t>(*bad)) : text(*bad));
-    }
     parallel_for(threads_, tasks_.count(), Schedule::Even, [&](int64_t begin, int64_t end, int) {
       Cursor cursor(tasks_, begin);
       for (int64_t task = begin; task < end; ++task, cursor.advance()) copy_rows(frame, cursor);
@@ -42,9 +34,8 @@ class GatherStep final : public Step {
   }
 
   std::string explain() const override {
-    return text("gather of rows of ", problem_.table.shape[1], " by ", problem_.indices_name,
-                "\n  merged axes ", plan_loop(problem_),
-                describe_work(set_, tasks_.count(), threads_));
+    return text("gather of rows of ", problem_.table.shape[1], "\n  merged axes ",
+                plan_loop(problem_), describe_work(set_, tasks_.count(), threads_));
   }
 
  private:
@@ -77,7 +68,6 @@ class GatherStep final : public Step {
   GatherProblem problem_;
   InstructionSet set_;
   const MoveKernels& mover_;
-  Scan<int64_t> indices_;
   Nest tasks_;
   Axis inner_;
   int64_t task_rows_;

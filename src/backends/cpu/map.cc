@@ -1,6 +1,5 @@
 // The map engine on the CPU.
 
-#include "backends/cpu/scan.h"
 #include "backends/cpu/steps.h"
 #include "backends/cpu/streams.h"
 #include "backends/cpu/sweep.h"
@@ -37,17 +36,14 @@ class MapStep final : public Step {
         joined_(joins_rows(loop)),
         streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_, joined_),
         sweep_(loop, tile_elements(loop, streams_, settings), cycles_per_element(compute_),
-               settings),
-        divisor_name_(problem.divisor_name) {
+               settings) {
     streams_.reserve(sweep_.tile_rows(), sweep_.tile_columns(), scratch_);
     for (int s = 0; s < loop.outer.streams; ++s) {
       if (const auto bytes = sweep_.prefetch_bytes(s)) streams_.set_prefetch(s, *bytes);
     }
-    if (problem.divisor >= 0) divisor_.emplace(problem.inputs[problem.divisor], set_);
   }
 
   void run(const Frame& frame) const override {
-    if (divisor_) refuse_zeros(frame, *divisor_);
     sweep_.for_each_tile([&](const Cursor& cursor, int64_t rows, int64_t columns, int thread) {
       streams_.with_tile(frame, cursor, rows, columns, frame.scratch + thread * scratch_.bytes(),
                          [&](const Operand* operands) {
@@ -65,11 +61,6 @@ class MapStep final : public Step {
   }
 
  private:
-  void refuse_zeros(const Frame& frame, const Scan<int64_t>& divisor) const {
-    if (!divisor.find(frame, [](int64_t value) { return value == 0; })) return;
-    fail(ErrorKind::Value, divisor_name_, ": expected no zero in an integer division, got one");
-  }
-
   const Formula& formula_;
   DType compute_;
   InstructionSet set_;
@@ -78,8 +69,6 @@ class MapStep final : public Step {
   Streams streams_;
   Sweep sweep_;
   ScratchLayout scratch_;
-  std::optional<Scan<int64_t>> divisor_;
-  const char* divisor_name_;
 };
 
 }  // namespace

@@ -10,8 +10,8 @@
 #include <span>
 
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/scan.h"
 #include "backends/cpu/steps.h"
+#include "backends/cpu/tile.h"
 
 namespace stridewise::cpu {
 namespace {
@@ -132,7 +132,6 @@ class SelectStep final : public Step {
       : problem_(problem),
         set_(instruction_set_of(settings)),
         mover_(move_kernels(set_)),
-        uniforms_(problem.uniform, set_),
         nest_(plan_loop(problem)),
         padded_(round_up(problem.logits.shape[-1], kSelectPadding)),
         threads_(threads_for(settings, nest_.count(), static_cast<double>(problem.logits.count()))),
@@ -141,9 +140,6 @@ class SelectStep final : public Step {
         candidates_(scratch_.reserve(padded_ * sizeof(Candidate))) {}
 
   void run(const Frame& frame) const override {
-    if (const auto bad = uniforms_.find(frame, [](double u) { return !(u >= 0 && u < 1); })) {
-      fail(ErrorKind::Value, problem_.uniform_name, ": expected numbers in [0, 1), got ", *bad);
-    }
     parallel_for(threads_, nest_.count(), Schedule::Queued,
                  [&](int64_t begin, int64_t end, int thread) {
                    Cursor cursor(nest_, begin);
@@ -189,7 +185,6 @@ class SelectStep final : public Step {
   SelectProblem problem_;
   InstructionSet set_;
   const MoveKernels& mover_;
-  Scan<double> uniforms_;
   Nest nest_;
   int64_t padded_;
   int threads_;

@@ -19,29 +19,9 @@ class DeviceBackend final : public Backend, public Accelerator {
   std::string description() const override { return device_->description(); }
   const Queues& driver_queues() const override { return *device_; }
 
-  StepPointer prepare(const AttentionProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings, target());
-  }
-  StepPointer prepare(const CopyProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings, target());
-  }
-  StepPointer prepare(const GatherProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings, target());
-  }
-  StepPointer prepare(const GemmProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings, target());
-  }
-  StepPointer prepare(const MapProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings, target());
-  }
-  StepPointer prepare(const ReduceProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings, target());
-  }
-  StepPointer prepare(const RowsProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings, target());
-  }
-  StepPointer prepare(const SelectProblem& problem, const Settings& settings) const override {
-    return make_step(problem, settings, target());
+  StepPointer prepare(Problem problem, const Settings& settings) const override {
+    return std::visit([&](const auto* held) { return make_step(*held, settings, target()); },
+                      problem);
   }
 
   std::byte* allocate(int64_t bytes) const override { return allocator_.allocate(bytes, nullptr); }

@@ -269,7 +269,7 @@ Elements elements_of(const std::vector<const View*>& views) {
 
 }  // namespace
 
-StepPointer make_step(const MapProblem& problem, const Settings& settings, Target& target) {
+StepPointer make_step(const MapProblem& problem, const Settings& /*settings*/, Target& target) {
   std::vector<const View*> views;
   views.reserve(kMaxStreams);
   for (const View& view : problem.outputs) views.push_back(&view);
@@ -278,13 +278,8 @@ StepPointer make_step(const MapProblem& problem, const Settings& settings, Targe
   elements.formula = problem.formula;
   elements.compute = problem.compute;
   elements.outputs = static_cast<int>(problem.outputs.size());
-  auto step = step_of(target, elements,
-                      text("map of ", problem.formula->info.name, " in ", problem.compute));
-  if (problem.divisor >= 0) {
-    step->check.emplace(target, settings, Fault::ZeroDivisor, problem.divisor_name,
-                        problem.inputs[problem.divisor]);
-  }
-  return step;
+  return step_of(target, elements,
+                 text("map of ", problem.formula->info.name, " in ", problem.compute));
 }
 
 StepPointer make_step(const CopyProblem& problem, const Settings& /*settings*/, Target& target) {
@@ -294,7 +289,7 @@ StepPointer make_step(const CopyProblem& problem, const Settings& /*settings*/, 
                  text("copy from ", problem.source.dtype, " to ", problem.destination.dtype));
 }
 
-StepPointer make_step(const GatherProblem& problem, const Settings& settings, Target& target) {
+StepPointer make_step(const GatherProblem& problem, const Settings& /*settings*/, Target& target) {
   const Dims& shape = problem.output.shape;
   View rows = problem.indices;
   rows.insert_axis(rows.rank(), shape[-1]);
@@ -303,13 +298,7 @@ StepPointer make_step(const GatherProblem& problem, const Settings& settings, Ta
   elements.streams[1] = operand_of(problem.table);
   elements.compute = compute_type(problem.table.dtype);
   elements.row_stride_bytes = problem.table.strides_bytes[0];
-  auto step = step_of(target, elements,
-                      text("gather of rows of ", shape[-1], " by ", problem.indices_name));
-  if (!problem.indices_checked) {
-    step->check.emplace(target, settings, Fault::IndexOutOfRange, problem.indices_name,
-                        problem.indices, problem.table.shape[0]);
-  }
-  return step;
+  return step_of(target, elements, text("gather of rows of ", shape[-1]));
 }
 
 }  // namespace stridewise::gpu

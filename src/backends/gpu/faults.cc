@@ -22,23 +22,7 @@ void clear(const Device& device, std::byte* record, void* stream) {
 
 }  // namespace
 
-Error error_of(const FaultSite& site, uint64_t bits, int64_t limit) {
-  if (site.fault == Fault::IndexOutOfRange) {
-    return {ErrorKind::Index,
-            text(site.operand, ": expected indices into a table of ", limit, " rows, got ",
-                 site.dtype == DType::U64 ? text(bits) : text(static_cast<int64_t>(bits)))};
-  }
-  if (site.fault == Fault::ZeroDivisor) {
-    return {ErrorKind::Value,
-            text(site.operand, ": expected no zero in an integer division, got one")};
-  }
-  return {ErrorKind::Value,
-          text(site.operand, ": expected numbers in [0, 1), got ",
-               site.dtype == DType::F64 ? std::bit_cast<double>(bits)
-                                        : std::bit_cast<float>(static_cast<uint32_t>(bits)))};
-}
-
-int Faults::enrol(const FaultSite& site) {
+int Faults::enrol(const Complaint& site) {
   const std::lock_guard lock(mutex_);
   if (record_ == nullptr) {
     if (stream_ == nullptr) stream_ = device_.create_stream();
@@ -62,7 +46,12 @@ void Faults::report() {
   if (found.site > sites_.size()) {
     fail(ErrorKind::Device, device_.name(), ": the library's own memory was overwritten");
   }
-  const Error error = error_of(sites_[found.site - 1], found.bits, found.limit);
+  const Complaint& complaint = sites_[found.site - 1];
+  if (compute_type(complaint.dtype) == DType::F32) {
+    const double value = std::bit_cast<float>(static_cast<uint32_t>(found.bits));
+    found.bits = std::bit_cast<uint64_t>(value);
+  }
+  const Error error = complaint.about(found.bits, found.limit);
   fail(error.kind(), error.what(), " (in an earlier call on ", device_.name(),
        ", which wrote nothing)");
 }

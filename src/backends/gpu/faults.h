@@ -7,31 +7,16 @@
 #include <vector>
 
 #include "backends/gpu/device.h"
-#include "core/error.h"
+#include "engines/check.h"
 
 namespace stridewise::gpu {
-
-// What is wrong with a value.
-enum class Fault { IndexOutOfRange, ZeroDivisor, OutsideUnitInterval };
-
-// A check in one operator.
-struct FaultSite {
-  Fault fault;
-  std::string operand;  // as "embedding: input"
-  DType dtype;
-
-  bool operator==(const FaultSite&) const = default;
-};
-
-// `bits` are those of the value as an int64, a float32 or a float64.
-Error error_of(const FaultSite& site, uint64_t bits, int64_t limit);
 
 class Faults {
  public:
   explicit Faults(const Device& device) : device_(device) {}
 
-  // The number by which kernels name the site.
-  int enrol(const FaultSite& site);
+  // The number by which kernels name a check.
+  int enrol(const Complaint& site);
   // Where kernels leave the first fault. It exists once a site is enrolled.
   std::byte* record() const { return record_; }
   // Throws the fault, if there is one, and forgets it. To be called after waiting for the device.
@@ -40,7 +25,7 @@ class Faults {
  private:
   const Device& device_;
   std::mutex mutex_;
-  std::vector<FaultSite> sites_;
+  std::vector<Complaint> sites_;
   std::atomic<std::byte*> record_ = nullptr;
   void* stream_ = nullptr;  // of its own, so that reading the record waits for no other work
 };

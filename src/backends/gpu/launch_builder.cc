@@ -59,7 +59,7 @@ void LaunchBuilder::formula(const std::string& key, std::function<std::string()>
 }
 
 void LaunchBuilder::note_magnitude(int64_t value) {
-  magnitude_ = std::max(magnitude_, std::abs(value));
+  magnitude_ = std::max({magnitude_, value, ~value});
 }
 
 void LaunchBuilder::number(const std::string& name, int64_t value) {

@@ -27,7 +27,7 @@ double coldness(double temperature) {
 
 }  // namespace
 
-StepPointer make_step(const SelectProblem& problem, const Settings& settings, Target& target) {
+StepPointer make_step(const SelectProblem& problem, const Settings& /*settings*/, Target& target) {
   const Limits& limits = target.device.limits();
   const View& logits = problem.logits;
   const int64_t length = logits.shape[-1];
@@ -41,8 +41,6 @@ StepPointer make_step(const SelectProblem& problem, const Settings& settings, Ta
   auto step = std::make_unique<Launches>();
   step->summary =
       text("select from rows of ", length, " in ", problem.compute, "\n  merged axes ", nest);
-  step->check.emplace(target, settings, Fault::OutsideUnitInterval, problem.uniform_name,
-                      problem.uniform);
 
   LaunchBuilder builder(target, "select", problem.compute,
                         length < kLongRow ? kThreads : std::min(limits.block_threads, 1024));

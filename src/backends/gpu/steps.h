@@ -25,12 +25,20 @@ struct Target {
 };
 
 StepPointer make_step(const AttentionProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const AttentionGradientProblem& problem, const Settings& settings,
+                      Target& target);
+StepPointer make_step(const CheckProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const CompactProblem& problem, const Settings& settings, Target& target);
 StepPointer make_step(const CopyProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const CtcProblem& problem, const Settings& settings, Target& target);
 StepPointer make_step(const GatherProblem& problem, const Settings& settings, Target& target);
 StepPointer make_step(const GemmProblem& problem, const Settings& settings, Target& target);
 StepPointer make_step(const MapProblem& problem, const Settings& settings, Target& target);
 StepPointer make_step(const ReduceProblem& problem, const Settings& settings, Target& target);
 StepPointer make_step(const RowsProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const ScatterAddProblem& problem, const Settings& settings, Target& target);
 StepPointer make_step(const SelectProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const TopProblem& problem, const Settings& settings, Target& target);
+StepPointer make_step(const WindowedGemmProblem& problem, const Settings& settings, Target& target);
 
 }  // namespace stridewise::gpu

@@ -1,6 +1,7 @@
 // Finds the compiled form of a formula.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "engines/formula.h"
@@ -9,8 +10,8 @@ namespace stridewise::cpu {
 
 // Compiled<F, T>::kKernel, for the F in `List` that `formula` describes and the type of `compute`.
 template <class Kernel, template <class, class> class Compiled, class List>
-Kernel find_kernel(const Formula& formula, DType compute) {
-  Kernel kernel{};
+std::optional<Kernel> find_kernel(const Formula& formula, DType compute) {
+  std::optional<Kernel> kernel;
   const std::string_view name = formula.info.name;
   for_each_formula(List{}, [&]<class F>(F /*formula*/) {
     if (name != F::kInfo.name) return;

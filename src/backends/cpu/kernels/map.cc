@@ -13,7 +13,8 @@ HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
 namespace {
 
-#include "ops/formulas/map.inc"
+// See cmake/formula_families.cmake.
+#include SW_FAMILY_FILE
 
 template <class F, class T>
 struct CompiledMap {
@@ -56,8 +57,8 @@ struct CompiledMap {
   static constexpr MapKernel kKernel = &run;
 };
 
-MapKernel find_map_kernel(const Formula& formula, DType compute) {
-  return find_kernel<MapKernel, CompiledMap, MapFormulas>(formula, compute);
+std::optional<MapKernel> find_map_kernel(const Formula& formula, DType compute) {
+  return find_kernel<MapKernel, CompiledMap, SW_FAMILY>(formula, compute);
 }
 
 }  // namespace
@@ -67,7 +68,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace stridewise::cpu {
 
-MapKernel map_kernel(InstructionSet set, const Formula& formula, DType compute) {
+std::optional<MapKernel> SW_FAMILY_LOOKUP(InstructionSet set, const Formula& formula,
+                                          DType compute) {
   return SW_FOR_INSTRUCTION_SET(set, find_map_kernel)(formula, compute);
 }
 

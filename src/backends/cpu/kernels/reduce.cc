@@ -13,7 +13,8 @@ HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
 namespace {
 
-#include "ops/formulas/reduce.inc"
+// See cmake/formula_families.cmake.
+#include SW_FAMILY_FILE
 
 template <class F, class T>
 struct CompiledReduce {
@@ -179,8 +180,8 @@ struct CompiledReduce {
   static constexpr ReduceKernels kKernel{&along, &across, &finish};
 };
 
-ReduceKernels find_reduce_kernels(const Formula& formula, DType compute) {
-  return find_kernel<ReduceKernels, CompiledReduce, ReduceFormulas>(formula, compute);
+std::optional<ReduceKernels> find_reduce_kernels(const Formula& formula, DType compute) {
+  return find_kernel<ReduceKernels, CompiledReduce, SW_FAMILY>(formula, compute);
 }
 
 }  // namespace
@@ -190,7 +191,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace stridewise::cpu {
 
-ReduceKernels reduce_kernels(InstructionSet set, const Formula& formula, DType compute) {
+std::optional<ReduceKernels> SW_FAMILY_LOOKUP(InstructionSet set, const Formula& formula,
+                                              DType compute) {
   return SW_FOR_INSTRUCTION_SET(set, find_reduce_kernels)(formula, compute);
 }
 

@@ -13,7 +13,8 @@ HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
 namespace {
 
-#include "ops/formulas/rows.inc"
+// See cmake/formula_families.cmake.
+#include SW_FAMILY_FILE
 
 struct Adding {
   template <class V>
@@ -278,8 +279,8 @@ struct CompiledRows {
   static constexpr RowsKernel kKernel{&along, &across, F::kKeeps};
 };
 
-RowsKernel find_rows_kernel(const Formula& formula, DType compute) {
-  return find_kernel<RowsKernel, CompiledRows, RowsFormulas>(formula, compute);
+std::optional<RowsKernel> find_rows_kernel(const Formula& formula, DType compute) {
+  return find_kernel<RowsKernel, CompiledRows, SW_FAMILY>(formula, compute);
 }
 
 }  // namespace
@@ -289,7 +290,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace stridewise::cpu {
 
-RowsKernel rows_kernel(InstructionSet set, const Formula& formula, DType compute) {
+std::optional<RowsKernel> SW_FAMILY_LOOKUP(InstructionSet set, const Formula& formula,
+                                           DType compute) {
   return SW_FOR_INSTRUCTION_SET(set, find_rows_kernel)(formula, compute);
 }
 

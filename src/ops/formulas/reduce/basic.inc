@@ -1,4 +1,4 @@
-// Every formula of the reduce engine.
+// Sums and extremes.
 //
 // `lift` makes a state of an element and its position, `merge` joins two states in either order,
 // and `finish` makes the result. Merging with `identity` changes nothing.
@@ -82,4 +82,4 @@ struct Argmax {
   }
 };
 
-using ReduceFormulas = FormulaList<Sum, Amax, Argmax>;
+using BasicReduce = FormulaList<Sum, Amax, Argmax>;

@@ -52,4 +52,4 @@ struct GeluTanh {
   }
 };
 
-using ActivationFormulas = FormulaList<Silu, Swiglu, Gelu, GeluTanh>;
+using ActivationsMap = FormulaList<Silu, Swiglu, Gelu, GeluTanh>;

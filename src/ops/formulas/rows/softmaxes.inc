@@ -1,4 +1,4 @@
-// Every formula of the rows engine.
+// Softmaxes.
 //
 // `row.max(f)` and `row.sum(f)` fold f(inputs...) over the row. `row.write(f)` writes it to the
 // output, and comes last. `sum_and_keep` also remembers the terms, for `write_kept`;
@@ -22,17 +22,4 @@ struct Softmax {
   }
 };
 
-struct RmsNorm {
-  static constexpr FormulaInfo kInfo{"rms_norm"};
-  static constexpr int kInputs = 2;
-  static constexpr bool kKeeps = false;
-  template <class Row>
-  static void apply(Row& row) {
-    using V = typename Row::Value;
-    const V squares = row.sum([](V x, V /*weight*/) { return x * x; });
-    const V factor = V(1) / sqrt(squares / row.length() + row.scalar(0));
-    row.write([&](V x, V weight) { return x * factor * weight; });
-  }
-};
-
-using RowsFormulas = FormulaList<Softmax, RmsNorm>;
+using SoftmaxesRows = FormulaList<Softmax>;

@@ -1,0 +1,3 @@
+"""Operators whose Python form is not their schema. Each calls its namesake in `_operators`."""
+
+__all__: list[str] = []

@@ -1,0 +1,7 @@
+#include "backends/cpu/steps.h"
+
+namespace stridewise::cpu {
+
+StepPointer make_step(const AttentionGradientProblem&, const Settings&) { return nullptr; }
+
+}  // namespace stridewise::cpu

@@ -1,0 +1,7 @@
+#include "backends/gpu/steps.h"
+
+namespace stridewise::gpu {
+
+StepPointer make_step(const WindowedGemmProblem&, const Settings&, Target&) { return nullptr; }
+
+}  // namespace stridewise::gpu

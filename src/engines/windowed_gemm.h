@@ -1,0 +1,7 @@
+#pragma once
+
+namespace stridewise {
+
+struct WindowedGemmProblem {};
+
+}  // namespace stridewise

@@ -1,0 +1,63 @@
+#include "ops/mapping.h"
+
+#include <sstream>
+
+namespace stridewise {
+
+DType common_dtype(const Lowering& lowering, Names names) {
+  const std::string* model = nullptr;
+  DType tensors = DType::Bool;
+  DType numbers = DType::Bool;
+  for (const std::string& name : names) {
+    const Argument& argument = lowering.argument(name);
+    if (argument.kind == Argument::Kind::Number) {
+      numbers = std::max(numbers, argument.layout.dtype);
+    } else if (model == nullptr) {
+      model = &name;
+      tensors = argument.layout.dtype;
+    } else {
+      require_same_dtype(name, argument.layout.dtype, *model, tensors);
+    }
+  }
+  if (is_float(numbers) && !is_float(tensors)) return DType::F32;
+  return tensors == DType::Bool ? numbers : tensors;
+}
+
+MapProblem map_problem(Lowering& lowering, const Formula& formula, Names names, DType dtype) {
+  MapProblem problem{&formula, compute_type(formula.info.domain, dtype), {}, {}};
+  problem.inputs.reserve(names.size() + 1);
+  Dims shape;
+  for (const std::string& name : names) {
+    problem.inputs.push_back(lowering.operand(name, problem.compute));
+    broadcast(shape, name, problem.inputs.back().shape);
+  }
+  const auto full = std::find_if(problem.inputs.begin(), problem.inputs.end(),
+                                 [&](const View& input) { return input.shape == shape; });
+  problem.outputs.push_back(lowering.output(
+      full == problem.inputs.end() ? dense_layout(dtype, shape) : dense_layout_like(dtype, *full)));
+  for (View& input : problem.inputs) input.expand(shape);
+  return problem;
+}
+
+void lower_plain(Lowering& lowering, const Formula& formula, Names names) {
+  const DType dtype = common_dtype(lowering, names);
+  if (formula.info.domain == Domain::Floats) require_float(names[0], dtype);
+  if (formula.info.domain == Domain::Integers) require_integer(names[0], dtype);
+  emit_map(lowering, map_problem(lowering, formula, names, dtype));
+}
+
+Operator plain_operator(const Formula& formula) {
+  Operator op{formula.info.name, formula.info.doc, {}, {}, {}, formula.info.inplace_keyword};
+  std::vector<std::string> names;
+  std::istringstream words(formula.info.operands);
+  for (std::string name; words >> name;) {
+    op.example += text(names.empty() ? "" : " ", name, "=T[2,3]");
+    names.push_back(name);
+    op.parameters.push_back(operand(name));
+  }
+  op.parameters.push_back(out());
+  op.lower = [&formula, names](Lowering& lowering) { lower_plain(lowering, formula, names); };
+  return op;
+}
+
+}  // namespace stridewise

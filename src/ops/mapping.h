@@ -1,0 +1,41 @@
+// What the rules of element-wise operators share.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "engines/elements.h"
+#include "ops/formulas.h"
+#include "ops/rules.h"
+
+namespace stridewise {
+
+using Names = std::span<const std::string>;
+
+inline Parameter operand(std::string name) {
+  return parameter(std::move(name), Role::Operand).overwritable();
+}
+
+// Tensors share one dtype. As in PyTorch, a number changes it only by being of a higher kind.
+DType common_dtype(const Lowering& lowering, Names names);
+
+// Broadcasts the operands and declares the output, in the memory order of the first full operand.
+MapProblem map_problem(Lowering& lowering, const Formula& formula, Names names, DType dtype);
+
+inline void emit_map(Lowering& lowering, const MapProblem& problem) {
+  lowering.emit(problem.outputs[0], problem);
+}
+
+// The rule of an operator that is a formula of the named operands and no more.
+void lower_plain(Lowering& lowering, const Formula& formula, Names names);
+Operator plain_operator(const Formula& formula);
+
+// Declares an operator for each formula in `List` that names its operands.
+template <class List>
+void declare_plain(Registry& registry) {
+  for_each_formula(List{}, [&]<class F>(F /*formula*/) {
+    if constexpr (F::kInfo.operands != nullptr) registry.push_back(plain_operator(tracer::kMap<F>));
+  });
+}
+
+}  // namespace stridewise

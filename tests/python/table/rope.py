@@ -1,0 +1,40 @@
+"""Rotary position embedding."""
+
+import references as ref
+from table.model import (
+    Draw,
+    Op,
+)
+
+
+def rope(label, interleaved, tables=lambda t: t.dtype):
+    def arguments(t, shape, positions):
+        sin, cos = (t(100, shape[-1] // 2, dtype=tables(t)) for _ in range(2))
+        return {
+            "x": t(*shape),
+            "positions": t.indices(100, *positions),
+            "sin": sin,
+            "cos": cos,
+            "interleaved": interleaved,
+        }
+
+    sizes = (
+        *(((1, 1, 2), (1,)), ((5, 3, 64), (5,)), ((2, 7, 2, 66), (2, 7)), ((2, 7, 4, 30), (7,))),
+        *(((0, 2, 8), (0,)), ((70, 9, 128), (70,)), ((40, 2, 6), (40,))),
+    )
+    return Op(
+        label,
+        sizes,
+        arguments,
+        ref.rope,
+        roundings=lambda **absolute: 2 * ref.rope(**absolute, sign=1),
+        in_place=("x",),
+        like_torch=False,
+    )
+
+
+ROWS = (
+    rope("rope.halves", False),
+    rope("rope.interleaved", True),
+    rope("rope.single_tables", False, Draw.beside_halves),
+)
