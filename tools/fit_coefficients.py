@@ -1,5 +1,6 @@
-"""Derives the coefficients in src/engines/math.inc. Needs mpmath."""
+"""Derives the coefficients in src/engines/*.inc: all, or those named as arguments. Needs mpmath."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -48,33 +49,93 @@ def normal_tail(a: Real) -> Real:
     return mp.ncdf(-a) * mp.exp(a * a / 2)
 
 
+def log_series(z: Real) -> Real:
+    """2/3 + 2/5 z + ..., such that log((1 + s) / (1 - s)) is 2s + s^3 times it at z = s^2."""
+    return 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+
+
+def problems(bits: int) -> dict[str, tuple[Function, Function, tuple[Real, Real], int, int]]:
+    """The arguments of `fit`, for a precision."""
+    single, zero = bits == 24, mp.mpf(0)
+    half = mp.log(2) / 2 * 1.001
+    log_span, angle_span = (zero, (3 - mp.sqrt(8)) ** 2), (zero, (mp.pi / 4 * 1.01) ** 2)
+    with mp.workprec(bits):
+        slope = mp.sqrt(2 * mp.pi)  # as stored, so that the fit absorbs its rounding
+    return {
+        "exp": (
+            lambda r: (mp.expm1(r) - r) / r**2,
+            lambda r: r**2 / mp.exp(r),
+            (-half, half),
+            4 if single else 10,
+            0,
+        ),
+        "normal_tail": (
+            lambda a: 1 / normal_tail(a) - slope * a,
+            normal_tail,
+            (zero, mp.mpf(15 if single else 39)),
+            4 if single else 10,
+            5 if single else 11,
+        ),
+        "log": (log_series, lambda z: z / 2, log_span, 2 if single else 6, 0),
+        "pow": (
+            lambda z: (log_series(z) - mp.mpf(2) / 3) / z,
+            lambda z: z * z / 2,
+            log_span,
+            2 if single else 7,
+            0,
+        ),
+        "sin": (
+            lambda z: (mp.sinc(mp.sqrt(z)) - 1) / z,
+            lambda z: z,
+            angle_span,
+            2 if single else 5,
+            0,
+        ),
+        "cos": (
+            lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2,
+            lambda z: z * z,
+            angle_span,
+            2 if single else 5,
+            0,
+        ),
+        "erf": (
+            lambda a: -mp.log(mp.erfc(a)) / a - 1,
+            lambda a: a * mp.erfc(a) / mp.erf(a),
+            (zero, mp.mpf(4 if single else 6)),
+            8 if single else 24,
+            0,
+        ),
+    }
+
+
+def pieces(value: Real, bits: int, count: int) -> list[float]:
+    """Numbers of `bits` bits whose sum approaches `value`."""
+    parts = []
+    for _ in range(count):
+        with mp.workprec(bits):
+            parts.append(+value)
+        value -= parts[-1]
+    return [float(part) for part in parts]
+
+
+def print_pi(name: str, bits: int) -> None:
+    print(f"{name} pi / 2:", pieces(mp.pi / 2, bits, 3))
+    with mp.workprec(1400):
+        places = range(1, 10 if bits == 24 else 24)
+        digits = [int(mp.ldexp(2 / mp.pi, bits * place)) % 2**bits for place in places]
+    print(f"{name} 2 / pi in base 2^{bits}:", ", ".join(f"0x{digit:X}" for digit in digits))
+
+
 def main() -> None:
     mp.mp.dps = 80
-    half = mp.log(2) / 2 * 1.001
-    for name, bits, exp_degree, tail_degree, reach in (
-        ("f32", 24, 4, 5, 15),
-        ("f64", 53, 10, 11, 39),
-    ):
-        with mp.workprec(bits):
-            slope = mp.sqrt(2 * mp.pi)  # as stored, so that the fit absorbs its rounding
-        fits = {
-            "exp": fit(
-                lambda r: (mp.expm1(r) - r) / r**2,
-                lambda r: r**2 / mp.exp(r),
-                (-half, half),
-                exp_degree,
-                0,
-            ),
-            "normal tail": fit(
-                lambda a, slope=slope: 1 / normal_tail(a) - slope * a,  # type: ignore[misc]
-                normal_tail,
-                (mp.mpf(0), mp.mpf(reach)),
-                tail_degree - 1,
-                tail_degree,
-            ),
-        }
-        for what, (numerator, denominator, error) in fits.items():
-            if what == "normal tail":  # p / 2q is written as 1 + a s / q
+    for name, bits in (("f32", 24), ("f64", 53)):
+        fits = problems(bits)
+        for what in sys.argv[1:] or [*fits, "pi"]:
+            if what == "pi":
+                print_pi(name, bits)
+                continue
+            numerator, denominator, error = fit(*fits[what])
+            if what == "normal_tail":  # p / 2q is written as 1 + a s / q
                 pairs = zip([*numerator[1:], 0], denominator[1:], strict=True)
                 numerator = [p / 2 - q for p, q in pairs]
             print(f"{name} {what}: relative error {mp.nstr(error, 3)}")

@@ -6,10 +6,12 @@ namespace stridewise {
 namespace {
 
 constexpr std::array kNames = {
-    "input",  "scalar",   "row_length", "constant",     "add",     "subtract", "multiply",
-    "divide", "negate",   "fma",        "abs",          "sqrt",    "trunc",    "floor",
-    "max",    "at_least", "at_most",    "power_of_two", "scale",   "less",     "equal",
-    "and",    "or",       "not",        "select",       "row_sum", "row_max"};
+    "input",    "scalar",   "row_length", "constant",     "add",         "subtract",
+    "multiply", "divide",   "negate",     "fma",          "abs",         "sqrt",
+    "trunc",    "floor",    "round",      "copy_sign",    "exponent_of", "significand_of",
+    "max",      "at_least", "at_most",    "power_of_two", "scale",       "less",
+    "equal",    "and",      "or",         "not",          "select",      "select_lazily",
+    "row_sum",  "row_max"};
 static_assert(kNames.size() == static_cast<int>(Primitive::RowMax) + 1);
 
 void print_list(std::ostream& stream, const Expression& expression, const std::vector<int>& list) {

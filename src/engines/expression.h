@@ -25,6 +25,10 @@ enum class Primitive : uint8_t {
   Sqrt,
   Trunc,
   Floor,
+  Round,
+  CopySign,
+  ExponentOf,
+  SignificandOf,
   Max,
   AtLeast,
   AtMost,
@@ -36,6 +40,7 @@ enum class Primitive : uint8_t {
   Or,
   Not,
   Select,
+  SelectLazily,
   RowSum,
   RowMax,
 };

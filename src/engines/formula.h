@@ -35,6 +35,10 @@ struct FormulaInfo {
   const char* doc = nullptr;
   bool inplace_keyword = false;  // PyTorch's function has `inplace=`
   bool positional = false;       // a reduction that uses its elements' positions
+  // Of a map formula: a bit for each operand, outputs first, whose dtype is always bool.
+  unsigned bools = 0;
+  // Of a map formula: about how many operations it has. It decides from what size threads pay.
+  int operations = 1;
 };
 
 struct Formula {

@@ -27,6 +27,30 @@ auto is_nan(V x) {
   return !equal(x, x);
 }
 
+template <class V>
+V infinity() {
+  return V(std::numeric_limits<typename V::Lane>::infinity());
+}
+
+template <class V>
+V not_a_number() {
+  return V(std::numeric_limits<typename V::Lane>::quiet_NaN());
+}
+
+// NaN if either is.
+template <class V>
+V min(V a, V b) {
+  if constexpr (std::is_floating_point_v<typename V::Lane>) {
+    return select(equal(b, b), at_most(a, b), b);
+  } else {
+    return at_most(a, b);
+  }
+}
+
+// ln 2 in two parts. The first has 15 bits, so its product with an exponent is exact.
+inline constexpr double kLn2Head = 0.693145751953125;
+inline constexpr double kLn2Tail = 1.4286068203094173e-6;
+
 // Below minus this, e^x is under 2^-8 of the smallest denormal.
 template <class V>
 V exp_reach() {
@@ -64,6 +88,17 @@ V expm1_reduced(V r) {
   }
 }
 
+// e^x, or e^(x + low) for a tiny `low`; within 1.1 ulp.
+template <class V, class... Low>
+V exp(V x, Low... low) {
+  const V reach = exp_reach<V>();
+  const V bounded = at_most(at_least(x, -reach), reach);
+  const V n = binary_exponent(bounded);
+  const V mantissa = V(1) + expm1_reduced((minus_ln2_times(bounded, n) + ... + low));
+  // Scaling a zero is fast, while an underflow takes a microcode assist.
+  return scale(select(x < -reach, V(0), mantissa), n);
+}
+
 // e^x for x <= 0, within 1 ulp; results below the smallest normal number are 0.
 template <class V>
 V exp_nonpositive(V x) {
@@ -88,7 +123,6 @@ struct ExpBelowPeak {
     const V shifted = x - shift;
     const V bounded = at_least(shifted, least);
     const V n = binary_exponent(bounded);
-    // Scaling a zero is fast, while an underflow takes a microcode assist.
     const V mantissa =
         select(shifted < least, V(0), V(1) + expm1_reduced(minus_ln2_times(bounded, n)));
     return scale(mantissa, n - exponent);
@@ -138,40 +172,67 @@ Quotient<V> over_one_plus_exp(V x, V high, Low... low) {
   return {select(reach < high, x * V(0), x), denominator, b_exponent};
 }
 
+// Within 2 ulp.
+template <class V>
+V sigmoid(V x) {
+  return over_one_plus_exp(V(1), -x).value();
+}
+
 template <class V>
 Quotient<V> silu(V x) {
   return over_one_plus_exp(x, -x);
 }
 
-// -a Phi(-a) for a >= 0, with Phi the normal distribution; accurate far into the tail.
-//
-// 2 Phi(-a) = e^(-a^2 / 2) / (sqrt(pi / 2) a + 1 + a s(a) / q(a)). With one division, q stands on
-// both sides of it, and the errors of Horner's rule mostly cancel.
+// |x| as 2^exponent (1 + fraction), with the last factor between sqrt(1/2) and sqrt(2).
 template <class V>
-V gelu_of_negated(V magnitude) {
-  const V a = at_most(magnitude, by_precision<V>(15, 39));
-  V s;
-  V q;
-  if constexpr (kSingle<V>) {
-    s = polynomial(a, -0.455429635, -0.358651386, -0.133989171, -0.026891397, -0.0025182049);
-    q = polynomial(a, 1.0, 1.08748301, 0.567778714, 0.171633631, 0.0300477901, 0.0025182049);
-  } else {
-    s = polynomial(a, -0.45542957651263483, -0.68008996837091118, -0.50480906612235565,
-                   -0.24110518360118843, -0.081340278079601605, -0.020163228022301333,
-                   -0.0037138131299115132, -0.00050238341038696228, -4.7940214034956837e-05,
-                   -2.9343551992009556e-06, -8.8585332596457899e-08);
-    q = polynomial(a, 1.0, 1.7932733903500352, 1.5937298605009551, 0.91258148636470987,
-                   0.3710513952752187, 0.11200472859914665, 0.025570297182269874,
-                   0.0044168451800996846, 0.00056702918032427917, 5.175703240487241e-5,
-                   3.0453804489039879e-6, 8.8585332596457905e-8);
+struct LogArgument {
+  explicit LogArgument(V x) {
+    const V significand = significand_of(x);
+    const V whole = exponent_of(x);
+    const auto high = V(1.4142135623730951) < significand;
+    exponent = select(high, whole + V(1), whole);
+    fraction = select(high, significand * V(0.5), significand) - V(1);
   }
-  const V half = V(-0.5) * a;
-  const V numerator = half * q;
-  const V factor = numerator / fma(numerator, V(-2.5066282746310007), fma(a, s, q));
 
-  // The square is never rounded on its own: n ln 2 comes off inside the fma.
-  const V n = binary_exponent(half * a);
-  const V ln2_head = V(0.693145751953125);  // 15 bits, so its product with n is exact
-  const V r = fma(n, V(-1.4286068203094173e-6), fma(half, a, n * -ln2_head));
-  return scale(fma(factor, expm1_reduced(r), factor), n);
+  V exponent;
+  V fraction;
+};
+
+// n ln 2 + log(1 + f + low), for the parts of a LogArgument and |low| <= ulp(1).
+//
+// With s = f / (2 + f), log(1 + f) is 2s + 2/3 s^3 + ..., and 2s is f - s f. The leading term is
+// then exact, and the errors of s only reach the rest.
+template <class V, class... Low>
+V log_reduced(V n, V f, Low... low) {
+  const V s = f / (V(2) + f);
+  const V z = s * s;
+  V series;
+  if constexpr (kSingle<V>) {
+    series = polynomial(z, 0.666667764, 0.399775406, 0.298717491);
+  } else {
+    series = polynomial(z, 0.66666666666667344, 0.39999999999414631, 0.28571428742396402,
+                        0.22222198572397807, 0.18183564362754991, 0.15314049697045674,
+                        0.14795957609283429);
+  }
+  // 1 / (1 + f) is 1 - 2s + 2s^2 - ...
+  const V small = ((n * V(kLn2Tail)) + ... + fma(low + low, z - s, low));
+  return fma(n, V(kLn2Head), f) + fma(s, fma(z, series, -f), small);
+}
+
+// Within 1.5 ulp. An infinite exponent carries 0 and infinity through.
+template <class V>
+V log(V x) {
+  const LogArgument<V> argument(x);
+  return select(x < V(0), not_a_number<V>(), log_reduced(argument.exponent, argument.fraction));
+}
+
+// log(1 + x), within 1.5 ulp.
+template <class V>
+V log1p(V x) {
+  const V sum = V(1) + x;
+  const LogArgument<V> argument(sum);
+  const V n = argument.exponent;
+  const V lost = select(abs(n) < V(64), (x - (sum - V(1))) * power_of_two(-n), V(0));
+  return select(sum < V(0), not_a_number<V>(),
+                copy_sign(log_reduced(n, argument.fraction, lost), x));
 }

@@ -63,6 +63,10 @@ inline constexpr Recorder<Primitive::Abs> abs;
 inline constexpr Recorder<Primitive::Sqrt> sqrt;
 inline constexpr Recorder<Primitive::Trunc> trunc;
 inline constexpr Recorder<Primitive::Floor> floor;
+inline constexpr Recorder<Primitive::Round> round;
+inline constexpr Recorder<Primitive::CopySign> copy_sign;
+inline constexpr Recorder<Primitive::ExponentOf> exponent_of;
+inline constexpr Recorder<Primitive::SignificandOf> significand_of;
 inline constexpr Recorder<Primitive::Max> max;
 inline constexpr Recorder<Primitive::AtLeast> at_least;
 inline constexpr Recorder<Primitive::AtMost> at_most;
@@ -109,6 +113,15 @@ inline Condition operator!(const Condition& a) {
 template <class T>
 Traced<T> select(const Condition& condition, const Traced<T>& yes, const Traced<T>& no) {
   return Traced<T>(make_term(Primitive::Select, kDTypeOf<T>, {condition.term, yes.term, no.term}));
+}
+template <class T>
+Traced<T> select_lazily(const Condition& condition, const auto& yes, const Traced<T>& no) {
+  return Traced<T>(
+      make_term(Primitive::SelectLazily, kDTypeOf<T>, {condition.term, yes().term, no.term}));
+}
+template <class T, class... Rest>
+Traced<T> out_of_line(const auto& function, const Traced<T>& first, const Rest&... rest) {
+  return function(first, rest...);
 }
 
 template <class T, class Function, size_t... kIndex>

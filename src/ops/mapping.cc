@@ -33,6 +33,7 @@ MapProblem map_problem(Lowering& lowering, const Formula& formula, Names names, 
   }
   const auto full = std::find_if(problem.inputs.begin(), problem.inputs.end(),
                                  [&](const View& input) { return input.shape == shape; });
+  if ((formula.info.bools & 1) != 0) dtype = DType::Bool;
   problem.outputs.push_back(lowering.output(
       full == problem.inputs.end() ? dense_layout(dtype, shape) : dense_layout_like(dtype, *full)));
   for (View& input : problem.inputs) input.expand(shape);

@@ -15,6 +15,11 @@ void require_integer(std::string_view name, DType dtype) {
   fail(ErrorKind::Type, name, ": expected an integer dtype, got ", dtype, "; convert with sw.cast");
 }
 
+void require_numeric(std::string_view name, DType dtype) {
+  if (dtype != DType::Bool) return;
+  fail(ErrorKind::Type, name, ": expected a numeric dtype, got bool; convert with sw.cast");
+}
+
 void require_same_dtype(std::string_view name, DType dtype, std::string_view model_name,
                         DType model) {
   if (dtype == model) return;

@@ -9,6 +9,7 @@ namespace stridewise {
 
 void require_float(std::string_view name, DType dtype);
 void require_integer(std::string_view name, DType dtype);
+void require_numeric(std::string_view name, DType dtype);
 void require_same_dtype(std::string_view name, DType dtype, std::string_view model_name,
                         DType model);
 // As require_same_dtype, but float32 may stand beside a 16-bit model.

@@ -46,6 +46,10 @@ T evaluate(Primitive primitive, T a, T b, T c) {
     case Sqrt: return std::sqrt(a);
     case Trunc: return std::trunc(a);
     case Floor: return std::floor(a);
+    case Round: return std::nearbyint(a);
+    case CopySign: return std::copysign(a, b);
+    case ExponentOf: return std::logb(a);
+    case SignificandOf: return std::isfinite(a) && a != 0 ? scaled(std::abs(a), -std::logb(a)) : 1;
     case Max: return std::isnan(b) || a < b ? b : a;
     case AtLeast: return a < b ? b : a;
     case AtMost: return b < a ? b : a;
@@ -56,7 +60,7 @@ T evaluate(Primitive primitive, T a, T b, T c) {
     case And: return a != 0 && b != 0;
     case Or: return a != 0 || b != 0;
     case Not: return a == 0;
-    case Select: return a != 0 ? b : c;
+    case Select: case SelectLazily: return a != 0 ? b : c;
     default: throw std::logic_error(text("no meaning for primitive ", static_cast<int>(primitive)));
       // clang-format on
   }

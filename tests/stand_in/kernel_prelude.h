@@ -100,6 +100,10 @@ STAND_IN_MATH(fabs)
 STAND_IN_MATH(sqrt)
 STAND_IN_MATH(trunc)
 STAND_IN_MATH(floor)
+STAND_IN_MATH(rint)
+inline float copysignf(float x, float sign) { return __builtin_copysignf(x, sign); }
+inline float copysign(float x, float sign) { return __builtin_copysignf(x, sign); }
+inline double copysign(double x, double sign) { return __builtin_copysign(x, sign); }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }

@@ -13,7 +13,11 @@ bool joins_rows(const ElementLoop& loop) {
          loop.rows.strides_bytes[0] == loop.columns.extent * loop.columns.strides_bytes[0];
 }
 
-double cycles_per_element(DType compute) { return 0.175 * static_cast<double>(size_of(compute)); }
+// Moving the elements takes as long as about twenty operations.
+double cycles_per_element(const Formula& formula, DType compute) {
+  return 0.175 * static_cast<double>(size_of(compute)) *
+         std::max(1.0, formula.info.operations / 20.0);
+}
 
 int64_t tile_elements(const ElementLoop& loop, const Streams& streams, const Settings& settings) {
   // Transposing tiles are large, for long runs on both sides; other staged ones stay in L1.
@@ -34,9 +38,10 @@ class MapStep final : public Step {
         set_(instruction_set_of(settings)),
         kernel_(map_kernel(set_, formula_, compute_)),
         joined_(joins_rows(loop)),
-        streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_, joined_),
-        sweep_(loop, tile_elements(loop, streams_, settings), cycles_per_element(compute_),
-               settings) {
+        streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_, joined_,
+                 formula_.info.bools),
+        sweep_(loop, tile_elements(loop, streams_, settings),
+               cycles_per_element(formula_, compute_), settings) {
     streams_.reserve(sweep_.tile_rows(), sweep_.tile_columns(), scratch_);
     for (int s = 0; s < loop.outer.streams; ++s) {
       if (const auto bytes = sweep_.prefetch_bytes(s)) streams_.set_prefetch(s, *bytes);

@@ -5,7 +5,8 @@
 namespace stridewise::cpu {
 
 Streams::Streams(std::span<const View> outputs, std::span<const View> inputs, DType compute,
-                 const Axis& rows, const Axis& columns, InstructionSet set, bool joined)
+                 const Axis& rows, const Axis& columns, InstructionSet set, bool joined,
+                 unsigned bools)
     : outputs_(static_cast<int>(outputs.size())), joined_(joined), kernels_(move_kernels(set)) {
   streams_.reserve(outputs.size() + inputs.size());
   for (int s = 0; s < outputs_ + std::ssize(inputs); ++s) {
@@ -13,7 +14,8 @@ Streams::Streams(std::span<const View> outputs, std::span<const View> inputs, DT
     const int64_t down = rows.strides_bytes[s];
     const int64_t along = columns.extent == 1 ? size_of(view.dtype) : columns.strides_bytes[s];
     Stream stream{view.place, view.dtype, down, along, Route::Direct, view.dtype, {}, 0};
-    std::optional<Storage> storage = storage_of(view.dtype, compute);
+    std::optional<Storage> storage =
+        (bools >> s & 1) != 0 ? Storage::Bool : storage_of(view.dtype, compute);
     if ((along == 0 && (!joined || down == 0)) ||
         (!storage && s >= outputs_ && columns.extent == 1)) {
       storage = Storage::Splat;

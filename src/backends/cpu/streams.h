@@ -15,9 +15,10 @@ namespace stridewise::cpu {
 class Streams {
  public:
   // The streams are the outputs, then the inputs. With `joined`, the kernel gets each tile as one
-  // long row.
+  // long row. `bools` is the formula's.
   Streams(std::span<const View> outputs, std::span<const View> inputs, DType compute,
-          const Axis& rows, const Axis& columns, InstructionSet set, bool joined = false);
+          const Axis& rows, const Axis& columns, InstructionSet set, bool joined = false,
+          unsigned bools = 0);
 
   // The bytes of scratch that one element of a tile takes. 0 if every operand is used in place.
   int64_t staged_bytes() const;

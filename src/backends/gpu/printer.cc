@@ -4,6 +4,7 @@
 #include <bit>
 #include <charconv>
 #include <cmath>
+#include <limits>
 
 #include "core/error.h"
 #include "engines/tracer.h"
@@ -15,15 +16,22 @@ namespace stridewise::tracer {
 namespace stridewise::gpu {
 namespace {
 
-// In the order of Primitive, from Add to Select. A digit stands for that operand.
-constexpr std::array kForms = {
-    "plus(0, 1)",     "minus(0, 1)",    "times(0, 1)",    "over(0, 1)",      "negated(0)",
-    "fused(0, 1, 2)", "magnitude(0)",   "square_root(0)", "toward_zero(0)",  "downward(0)",
-    "larger(0, 1)",   "at_least(0, 1)", "at_most(0, 1)",  "power_of_two(0)", "scaled(0, 1)",
-    "0 < 1",          "0 == 1",         "0 && 1",         "0 || 1",          "!0",
-    "0 ? 1 : 2"};
+// In the order of Primitive, from Add to SelectLazily. A digit stands for that operand.
+constexpr std::array kForms = {"plus(0, 1)",       "minus(0, 1)",
+                               "times(0, 1)",      "over(0, 1)",
+                               "negated(0)",       "fused(0, 1, 2)",
+                               "magnitude(0)",     "square_root(0)",
+                               "toward_zero(0)",   "downward(0)",
+                               "nearest_whole(0)", "with_sign(0, 1)",
+                               "exponent_of(0)",   "significand_of(0)",
+                               "larger(0, 1)",     "at_least(0, 1)",
+                               "at_most(0, 1)",    "power_of_two(0)",
+                               "scaled(0, 1)",     "0 < 1",
+                               "0 == 1",           "0 && 1",
+                               "0 || 1",           "!0",
+                               "0 ? 1 : 2",        "0 ? 1 : 2"};
 static_assert(kForms.size() ==
-              static_cast<int>(Primitive::Select) - static_cast<int>(Primitive::Add) + 1);
+              static_cast<int>(Primitive::SelectLazily) - static_cast<int>(Primitive::Add) + 1);
 
 std::string print_constant(const Node& node) {
   if (!is_float(node.type)) return text("(T)", static_cast<uint64_t>(node.integer), "UL");
@@ -49,6 +57,30 @@ std::string print_operation(const Node& node) {
     }
   }
   return result;
+}
+
+// Declares a node, after those that it needs. What only the first value of a lazy selection needs
+// goes into a branch.
+void print_needed(const Expression& expression, int index, const std::string& indent,
+                  std::vector<bool>& declared, std::string& source) {
+  if (declared[index]) return;
+  const Node& node = expression.nodes[index];
+  const std::vector<int>& operands = node.operands;
+  if (node.primitive == Primitive::SelectLazily) {
+    print_needed(expression, operands[0], indent, declared, source);
+    print_needed(expression, operands[2], indent, declared, source);
+    append(source, indent, "T v", index, " = v", operands[2], ";\n", indent, "if (v", operands[0],
+           ") {\n");
+    std::vector<bool> in_branch = declared;
+    print_needed(expression, operands[1], indent + "  ", in_branch, source);
+    append(source, indent, "  v", index, " = v", operands[1], ";\n", indent, "}\n");
+  } else {
+    for (const int operand : operands) print_needed(expression, operand, indent, declared, source);
+    const bool is_input = node.primitive == Primitive::Input;
+    append(source, indent,
+           print_node(expression, index, is_input ? text("x[", node.integer, "]") : ""));
+  }
+  declared[index] = true;
 }
 
 }  // namespace
@@ -112,12 +144,9 @@ std::string print_node(const Expression& expression, int index, const std::strin
 
 std::string print_function(const std::string& name, const Expression& expression) {
   std::string source = "DEVICE void " + name + "(T* y, const T* x) {\n";
-  for (int index = 0; index < std::ssize(expression.nodes); ++index) {
-    const Node& node = expression.nodes[index];
-    const bool is_input = node.primitive == Primitive::Input;
-    append(source, "  ",
-           print_node(expression, index, is_input ? text("x[", node.integer, "]") : ""));
-  }
+  std::vector<bool> declared(expression.nodes.size());
+  for (const int result : expression.results)
+    print_needed(expression, result, "  ", declared, source);
   for (int i = 0; i < std::ssize(expression.results); ++i) {
     append(source, "  y[", i, "] = v", expression.results[i], ";\n");
   }

@@ -58,6 +58,9 @@ SW_ON_TWINS_1(abs)
 SW_ON_TWINS_1(sqrt)
 SW_ON_TWINS_1(trunc)
 SW_ON_TWINS_1(floor)
+SW_ON_TWINS_1(round)
+SW_ON_TWINS_1(exponent_of)
+SW_ON_TWINS_1(significand_of)
 SW_ON_TWINS_1(power_of_two)
 SW_ON_TWINS_2(operator+)
 SW_ON_TWINS_2(operator-)
@@ -71,12 +74,23 @@ SW_ON_TWINS_2(at_least)
 SW_ON_TWINS_2(at_most)
 SW_ON_TWINS_2(max)
 SW_ON_TWINS_2(scale)
+SW_ON_TWINS_2(copy_sign)
 SW_ON_TWINS_3(fma)
 SW_ON_TWINS_3(multiply_add)
 SW_ON_TWINS_3(select)
 #undef SW_ON_TWINS_1
 #undef SW_ON_TWINS_2
 #undef SW_ON_TWINS_3
+
+template <class A>
+HWY_INLINE bool any_lane(const Twin<A>& condition) {
+  return any_lane(condition.low | condition.high);
+}
+template <class A, class... Rest>
+HWY_INLINE Twin<A> out_of_line(const auto& function, const Twin<A>& first, const Rest&... rest) {
+  return {out_of_line(function, first.low, rest.low...),
+          out_of_line(function, first.high, rest.high...)};
+}
 
 // The part of a count of lanes that falls into a V from lane `first`. V is a vector or a twin, here
 // and below.

@@ -22,7 +22,7 @@ enum class Storage : uint8_t {
   BF16,
   // One native value stands for the whole row.
   Splat,
-  // For u8, and conversions.
+  // For u8, conversions, and the operands that a formula declares to be bool.
   Bool,
   // For conversions alone.
   I8,

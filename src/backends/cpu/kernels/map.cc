@@ -22,16 +22,35 @@ struct CompiledMap {
   static constexpr int kInputs = Counts::kInputs;
   static constexpr int kOutputs = Counts::kOutputs;
 
+  static constexpr bool is_bool(size_t stream) { return (F::kInfo.bools >> stream & 1) != 0; }
+
+  template <class W, size_t kStream>
+  static HWY_INLINE W read(const Operand* operands, int64_t column, auto count) {
+    if constexpr (is_bool(kStream)) {
+      return load_among<W, Storage::Bool, Storage::Splat>(operands[kStream], column, count);
+    } else {
+      return load_operand<W, Storage::Splat>(operands[kStream], column, count);
+    }
+  }
+
+  template <size_t kStream>
+  static HWY_INLINE void write(const auto& x, const Operand* operands, int64_t column, auto count) {
+    if constexpr (is_bool(kStream)) {
+      store_among<Storage::Bool>(x, operands[kStream], column, count);
+    } else {
+      store_operand(x, operands[kStream], column, count);
+    }
+  }
+
   template <class W, class Count, size_t... kInput, size_t... kOutput>
   static HWY_INLINE void step(const Operand* operands, int64_t column, Count count,
                               std::index_sequence<kInput...> /*inputs*/,
                               std::index_sequence<kOutput...> /*outputs*/) {
-    const auto results =
-        F::apply(load_operand<W, Storage::Splat>(operands[kOutputs + kInput], column, count)...);
+    const auto results = F::apply(read<W, kOutputs + kInput>(operands, column, count)...);
     if constexpr (kOutputs == 1) {
-      store_operand(results, operands[0], column, count);
+      write<0>(results, operands, column, count);
     } else {
-      (store_operand(std::get<kOutput>(results), operands[kOutput], column, count), ...);
+      (write<kOutput>(std::get<kOutput>(results), operands, column, count), ...);
     }
   }
 

@@ -168,18 +168,61 @@ using NarrowInteger = std::conditional_t<
     std::conditional_t<kStorage == Storage::I16, int16_t,
                        std::conditional_t<kStorage == Storage::U16, uint16_t, uint8_t>>>;
 
+// A bool is a byte, and any but 0 is true. AVX-512's masks serve lanes of every size.
+template <class T, class Count>
+HWY_INLINE Condition<T> load_bools(const std::byte* from, Count count) {
+  const hn::Rebind<uint8_t, Tag<T>> tag;
+  const auto bytes = load_lanes(tag, from, count);
+  if constexpr (kAvx512) {
+    hn::Mask<Tag<T>> mask;
+    mask.raw = hn::Ne(bytes, hn::Zero(tag)).raw;
+    return {mask};
+  } else {
+    const hn::RebindToUnsigned<Tag<T>> wide;
+    const auto is_set = [&](auto lanes) {
+      return !Condition<T>{hn::RebindMask(Tag<T>{}, hn::Eq(lanes, hn::Zero(wide)))};
+    };
+    if constexpr (sizeof(T) == 1) {
+      return is_set(bytes);
+    } else if constexpr (sizeof(T) == 8) {
+      return is_set(hn::PromoteTo(wide, hn::PromoteTo(hn::Rebind<uint32_t, Tag<T>>{}, bytes)));
+    } else {
+      return is_set(hn::PromoteTo(wide, bytes));
+    }
+  }
+}
+
+template <class T, class Count>
+HWY_INLINE void store_bools(Condition<T> condition, std::byte* to, Count count) {
+  const hn::Rebind<uint8_t, Tag<T>> tag;
+  if constexpr (kAvx512) {
+    hn::Mask<decltype(tag)> mask;
+    mask.raw = condition.raw.raw;
+    store_lanes(hn::IfThenElseZero(mask, hn::Set(tag, 1)), tag, to, count);
+  } else {
+    const hn::RebindToUnsigned<Tag<T>> wide;
+    const auto ones = hn::IfThenElseZero(hn::RebindMask(wide, condition.raw), hn::Set(wide, 1));
+    if constexpr (sizeof(T) == 1) {
+      store_lanes(ones, tag, to, count);
+    } else {
+      store_lanes(hn::TruncateTo(tag, ones), tag, to, count);
+    }
+  }
+}
+
 template <class T, Storage kStorage = Storage::Native, class Count = Whole>
 HWY_INLINE Vec<T> load(const std::byte* from, Count count = {}) {
   if constexpr (kStorage == Storage::Native) {
     return load_lanes(Tag<T>{}, from, count);
+  } else if constexpr (kStorage == Storage::Bool && std::is_same_v<T, uint8_t>) {
+    return at_most(load<T>(from, count), Vec<T>(1));
+  } else if constexpr (kStorage == Storage::Bool) {
+    return select(load_bools<T>(from, count), Vec<T>(1), Vec<T>(0));
   } else if constexpr (std::is_same_v<T, float>) {
     return widen(load_lanes(HalfTag{}, from, count), StorageTag<kStorage>{});
-  } else if constexpr (sizeof(T) == 1) {
-    return at_most(load<T>(from, count), Vec<T>(1));
   } else {
     const hn::Rebind<NarrowInteger<kStorage>, Tag<T>> narrow;
-    const Vec<T> x = hn::PromoteTo(Tag<T>{}, load_lanes(narrow, from, count));
-    return kStorage == Storage::Bool ? at_most(x, Vec<T>(1)) : x;
+    return hn::PromoteTo(Tag<T>{}, load_lanes(narrow, from, count));
   }
 }
 
@@ -188,15 +231,15 @@ template <Storage kStorage = Storage::Native, class T, class Count = Whole>
 HWY_INLINE void store(Vec<T> x, std::byte* to, Count count = {}) {
   if constexpr (kStorage == Storage::Native) {
     store_lanes(x.raw, Tag<T>{}, to, count);
+  } else if constexpr (kStorage == Storage::Bool && std::is_same_v<T, uint8_t>) {
+    store(at_most(x, Vec<T>(1)), to, count);
+  } else if constexpr (kStorage == Storage::Bool) {
+    store_bools(!equal(x, Vec<T>(0)), to, count);
   } else if constexpr (std::is_same_v<T, float>) {
     store_lanes(narrow(x, StorageTag<kStorage>{}), HalfTag{}, to, count);
-  } else if constexpr (sizeof(T) == 1) {
-    store(at_most(x, Vec<T>(1)), to, count);
   } else {
     const hn::Rebind<std::make_unsigned_t<NarrowInteger<kStorage>>, Tag<T>> narrow;
-    Bits bits = hn::BitCast(Tag<uint32_t>{}, x.raw);
-    if constexpr (kStorage == Storage::Bool) bits = at_most(bits, Bits(1));
-    store_lanes(hn::TruncateTo(narrow, bits.raw), narrow, to, count);
+    store_lanes(hn::TruncateTo(narrow, hn::BitCast(Tag<uint32_t>{}, x.raw)), narrow, to, count);
   }
 }
 

@@ -170,7 +170,11 @@ HWY_INLINE Vec<T> max(Vec<T> a, Vec<T> b) {
 
 template <class T>
 HWY_INLINE Vec<T> abs(Vec<T> x) {
-  return hn::Abs(x.raw);
+  if constexpr (std::is_unsigned_v<T>) {
+    return x;
+  } else {
+    return hn::Abs(x.raw);
+  }
 }
 template <class T>
 HWY_INLINE Vec<T> sqrt(Vec<T> x) {
@@ -183,6 +187,14 @@ HWY_INLINE Vec<T> trunc(Vec<T> x) {
 template <class T>
 HWY_INLINE Vec<T> floor(Vec<T> x) {
   return hn::Floor(x.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> round(Vec<T> x) {
+  return hn::Round(x.raw);
+}
+template <class T>
+HWY_INLINE Vec<T> copy_sign(Vec<T> magnitude, Vec<T> sign) {
+  return hn::CopySign(magnitude.raw, sign.raw);
 }
 
 // Adding this to a small integer leaves the integer's biased exponent in the lowest bits.
@@ -216,6 +228,80 @@ template <class T>
 HWY_INLINE Vec<T> power_of_two(Vec<T> n) {
   if constexpr (kAvx512) return scale(Vec<T>(1), n);
   return into_exponent(n + Vec<T>(kExponentShifter<T>));
+}
+
+#if HWY_TARGET == HWY_AVX3
+
+// The masked forms, because g++ 12 warns about the others' undefined source.
+template <class T>
+HWY_INLINE Vec<T> exponent_of(Vec<T> x) {
+  const auto raw = x.raw.raw;
+  if constexpr (sizeof(T) == 4) {
+    return decltype(x.raw){_mm512_mask_getexp_ps(raw, 0xFFFF, raw)};
+  } else {
+    return decltype(x.raw){_mm512_mask_getexp_pd(raw, 0xFF, raw)};
+  }
+}
+template <class T>
+HWY_INLINE Vec<T> significand_of(Vec<T> x) {
+  const auto raw = x.raw.raw;
+  if constexpr (sizeof(T) == 4) {
+    return decltype(x.raw){
+        _mm512_mask_getmant_ps(raw, 0xFFFF, raw, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_zero)};
+  } else {
+    return decltype(x.raw){
+        _mm512_mask_getmant_pd(raw, 0xFF, raw, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_zero)};
+  }
+}
+
+#else
+
+// |x|, with a denormal scaled into the normal range.
+template <class T>
+struct Normalised {
+  using Limits = std::numeric_limits<T>;
+  static constexpr int kFractionBits = Limits::digits - 1;
+  static constexpr T kFactor = 1 / Limits::epsilon();
+
+  HWY_INLINE explicit Normalised(Vec<T> x)
+      : denormal(abs(x) < Vec<T>(Limits::min())),
+        value(abs(x) * select(denormal, Vec<T>(kFactor), Vec<T>(1))) {}
+
+  Condition<T> denormal;
+  Vec<T> value;
+};
+
+template <class T>
+HWY_INLINE Vec<T> exponent_of(Vec<T> x) {
+  using V = Vec<T>;
+  using N = Normalised<T>;
+  const N normalised(x);
+  const auto bits = hn::BitCast(hn::RebindToUnsigned<Tag<T>>{}, normalised.value.raw);
+  // The last place of kFactor is 1, so the biased exponent adds to it as a number.
+  const V sum =
+      hn::Or(V(N::kFactor).raw, hn::BitCast(Tag<T>{}, hn::ShiftRight<N::kFractionBits>(bits)));
+  constexpr T kOffset = N::kFactor + (N::Limits::max_exponent - 1);
+  const V exponent = sum - select(normalised.denormal, V(kOffset + N::kFractionBits), V(kOffset));
+  const V infinite(N::Limits::infinity());
+  return select(equal(x, V(0)), -infinite, select(abs(x) < infinite, exponent, abs(x)));
+}
+template <class T>
+HWY_INLINE Vec<T> significand_of(Vec<T> x) {
+  const Vec<T> exponent_bits(std::numeric_limits<T>::infinity());
+  return hn::Or(hn::AndNot(exponent_bits.raw, Normalised<T>(x).value.raw), Vec<T>(1).raw);
+}
+
+#endif
+
+template <class Lanes, class V>
+HWY_INLINE V select_lazily(const Lanes& condition, const auto& yes, const V& no) {
+  return any_lane(condition) ? select(condition, yes(), no) : no;
+}
+
+// One copy of a long function that is seldom reached, for every vector of every block.
+template <class T, class... Rest>
+HWY_NOINLINE HWY_FLATTEN Vec<T> out_of_line(const auto& function, Vec<T> first, Rest... rest) {
+  return function(first, rest...);
 }
 
 // --- Beyond the vocabulary: operations between lanes, for kernels alone.
