@@ -197,7 +197,7 @@ def test_bad_integer_arithmetic():
     for zero in (0, last_is(0, 100_000, dtype="int32")):
         for mode in ("trunc", "floor"):
             changes = {"other": zero, "rounding_mode": mode}
-            message = "other | no zero | one"
+            message = "other | no zero | 0"
             assert_refused("div", changes, ValueError, message, good | {"rounding_mode": mode})
 
 
