@@ -30,7 +30,7 @@ void lower_embedding(Lowering& lowering) {
   }
   const View output = lowering.output(weight.dtype, indices.shape + weight.shape.last(1));
   lowering.require(indices_below(indices, "input", weight.shape[0]));
-  lowering.emit(output, GatherProblem{output, weight, indices});
+  lowering.emit(output, gathering_rows(output, weight, indices));
 }
 
 void lower_sample(Lowering& lowering) {

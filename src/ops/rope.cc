@@ -28,7 +28,7 @@ View rows_at_positions(Lowering& lowering, std::string_view name, const View& x,
   }
   View rows = lowering.temporary(compute_type(x.dtype), positions.shape + shape.last(1));
   if (name == kTables[0]) lowering.require(indices_below(positions, "positions", table.shape[0]));
-  lowering.emit(rows, GatherProblem{rows, table, positions});
+  lowering.emit(rows, gathering_rows(rows, table, positions));
   rows.insert_axis(rows.rank() - 1);
   return rows.expanded(shape);
 }

@@ -95,7 +95,7 @@ STEPS = {
     "sum": ((X, (1, 2)), "reduce", "30000"),
     "softmax": ((X, -1), "rows", "merged axes [2000]"),
     "linear": ((X, X[0]), "gemm", "2000"),
-    "embedding": ((np.zeros((40, 50), int), X[0]), "gather", "merged axes [2000]"),
+    "embedding": ((np.zeros((40, 50), int), X[0]), "gather", "merged axes [2000, 600]"),
     "scaled_dot_product_attention": ((X, X, X), "attention", "50 keys"),
     "sample": ((X, 0.5), "select", "merged axes [2000]"),
 }

@@ -1,4 +1,4 @@
-// The map, copy and gather engines on a GPU. They share two kernels.
+// The map and copy engines on a GPU. They share two kernels.
 
 #include "engines/elements.h"
 
@@ -6,7 +6,6 @@
 
 #include "backends/gpu/launch_builder.h"
 #include "backends/gpu/launches.h"
-#include "engines/gather.h"
 
 namespace stridewise::gpu {
 namespace {
@@ -15,19 +14,15 @@ namespace {
 // anyway.
 constexpr int64_t kLeastTileSide = 12;
 
-// The streams of the nest are the outputs, the inputs, and the row numbers if there are any.
+// The streams of the nest are the outputs, then the inputs.
 struct Elements {
   const Formula* formula = nullptr;  // null for a copy
   DType compute = DType::U64;
   int outputs = 1;
   std::vector<Operand> streams;
   Nest nest;
-  // For a gather: the bytes between the rows of the one input.
-  std::optional<int64_t> row_stride_bytes;
 
-  int valued_streams() const {
-    return static_cast<int>(streams.size()) - (row_stride_bytes ? 1 : 0);
-  }
+  int stream_count() const { return static_cast<int>(streams.size()); }
   bool in_memory(int stream) const { return !is_number(streams[stream].place); }
   int64_t size(int stream) const { return size_of(streams[stream].dtype); }
 };
@@ -37,7 +32,7 @@ int64_t lowest_bit(int64_t bits) { return bits & -bits; }
 // Whether the elements of this stream and the next alternate along the columns, as the members of
 // interleaved pairs do. They are then accessed as one tensor.
 bool leads_pair(const Elements& elements, const Nest& outer, const Axis& columns, int s) {
-  if (s + 1 == elements.outputs || s + 1 >= elements.valued_streams()) return false;
+  if (s + 1 == elements.outputs || s + 1 >= elements.stream_count()) return false;
   const Operand& a = elements.streams[s];
   const Operand& b = elements.streams[s + 1];
   const auto agrees = [s](const Axis& axis) {
@@ -54,7 +49,7 @@ bool leads_pair(const Elements& elements, const Nest& outer, const Axis& columns
 std::vector<int> members_of(const Elements& elements, const Nest& outer, const Axis& columns) {
   std::vector<int> members;
   members.reserve(elements.streams.size());
-  for (int s = 0; s < elements.valued_streams(); ++s) {
+  for (int s = 0; s < elements.stream_count(); ++s) {
     members.push_back(s > 0 && members.back() == 2              ? 0
                       : leads_pair(elements, outer, columns, s) ? 2
                                                                 : 1);
@@ -64,7 +59,7 @@ std::vector<int> members_of(const Elements& elements, const Nest& outer, const A
 
 void declare_formula(LaunchBuilder& builder, const Elements& elements) {
   builder.define("OUTPUTS", elements.outputs);
-  builder.define("INPUTS", elements.valued_streams() - elements.outputs);
+  builder.define("INPUTS", elements.stream_count() - elements.outputs);
   const Formula* formula = elements.formula;
   if (formula == nullptr) return builder.formula("", [] { return print_identity("formula", 1); });
   builder.formula(formula->info.name, [formula, compute = elements.compute] {
@@ -95,7 +90,7 @@ std::string declare_stream(LaunchBuilder& builder, const Elements& elements, int
 int widest_pack(const Elements& elements) {
   int64_t width = 1;
   int64_t limit = kPackBytes;
-  for (int s = 0; s < elements.valued_streams(); ++s) {
+  for (int s = 0; s < elements.stream_count(); ++s) {
     if (!elements.in_memory(s)) continue;
     width = std::max(width, kPackBytes / elements.size(s));
     limit = std::min(limit, 2 * kPackBytes / elements.size(s));
@@ -107,14 +102,12 @@ int widest_pack(const Elements& elements) {
 int pack_width(const Elements& elements, const Nest& outer, const Axis& columns,
                const std::vector<int>& members, int64_t alignment_bytes) {
   int64_t width = std::min<int64_t>(widest_pack(elements), power_of_two_from(columns.extent));
-  if (elements.row_stride_bytes && stride_bits(columns, 2) != 0) return 1;
-  for (int s = 0; s < elements.valued_streams(); ++s) {
+  for (int s = 0; s < elements.stream_count(); ++s) {
     if (!elements.in_memory(s) || columns.strides_bytes[s] == 0 || members[s] == 0) continue;
     const int64_t bytes = members[s] * elements.size(s);
     if (columns.strides_bytes[s] != bytes) return 1;
     if (members[s] == 2) width = std::min(width, kPackBytes / bytes);
-    const int64_t aligned = lowest_bit(stride_bits(outer, s) | alignment_bytes |
-                                       (s == 1 ? elements.row_stride_bytes.value_or(0) : 0));
+    const int64_t aligned = lowest_bit(stride_bits(outer, s) | alignment_bytes);
     if (aligned < kPackBytes) width = std::min(width, aligned / bytes);
   }
   return static_cast<int>(std::max<int64_t>(width, 1));
@@ -125,7 +118,7 @@ Launch straight_launch(Target& target, const Elements& elements, Nest nest, Axis
   const std::vector<int> members = members_of(elements, nest, columns);
   const int width = pack_width(elements, nest, columns, members, alignment_bytes);
   // One kernel serves every length of a flat tensor.
-  const bool flat = width > 1 && nest.count() == 1 && !elements.row_stride_bytes;
+  const bool flat = width > 1 && nest.count() == 1;
   // At least 32 bytes of each tensor in flight for each thread, where its registers allow.
   const int rounds = width >= 4 ? 2 : 4;
   const int column = nest.streams++;
@@ -137,20 +130,13 @@ Launch straight_launch(Target& target, const Elements& elements, Nest nest, Axis
   builder.define("WIDTH", width);
   builder.define("ROUNDS", rounds);
   builder.define("COLUMN", column);
-  builder.define("GATHERS", elements.row_stride_bytes.has_value());
   declare_formula(builder, elements);
-  for (int s = 0; s < elements.valued_streams(); ++s) {
+  for (int s = 0; s < elements.stream_count(); ++s) {
     if (members[s] == 0) continue;
     const int64_t step = members[s] == 2 ? elements.size(s) : stride_bits(columns, s);
-    const int64_t rows = s == 1 ? elements.row_stride_bytes.value_or(0) : 0;
-    const Access access{width * members[s], step, stride_bits(nest, s) | rows,
+    const Access access{width * members[s], step, stride_bits(nest, s),
                         flat ? 0 : columns.extent * members[s], width > 1 && step == 0};
     builder.define(declare_stream(builder, elements, s, access) + "_MEMBERS", members[s]);
-  }
-  if (elements.row_stride_bytes) {
-    builder.define("rows_STREAM", 2);
-    builder.input("rows", elements.streams[2], {.stride_bits = stride_bits(nest, 2)}, "i64");
-    builder.number("row_stride", *elements.row_stride_bytes);
   }
   builder.nest("nest", nest, flat);
   builder.number("items", nest.count());
@@ -166,12 +152,11 @@ bool is_turned(const Elements& elements, const ElementLoop& loop, int stream) {
 
 // 0 if no tile serves.
 int tile_side(const Elements& elements, const ElementLoop& loop, const Limits& limits) {
-  if (!loop.transposes || elements.row_stride_bytes ||
-      std::min(loop.rows.extent, loop.columns.extent) < kLeastTileSide)
+  if (!loop.transposes || std::min(loop.rows.extent, loop.columns.extent) < kLeastTileSide)
     return 0;
   int64_t turned_bytes = 0;
   int64_t all_bytes = 0;
-  for (int s = elements.outputs; s < elements.valued_streams(); ++s) {
+  for (int s = elements.outputs; s < elements.stream_count(); ++s) {
     if (is_turned(elements, loop, s)) turned_bytes += elements.size(s);
     if (elements.in_memory(s)) all_bytes += elements.size(s);
   }
@@ -199,7 +184,7 @@ Launch tiled_launch(Target& target, const Elements& elements, ElementLoop loop, 
   builder.define("ROW", row);
   builder.define("COLUMN", row + 1);
   declare_formula(builder, elements);
-  for (int s = 0; s < elements.valued_streams(); ++s) {
+  for (int s = 0; s < elements.stream_count(); ++s) {
     const bool turned = is_turned(elements, loop, s);
     const Axis& packed = turned ? loop.rows : loop.columns;
     const int64_t line = (turned ? loop.columns : loop.rows).strides_bytes[s];
@@ -221,8 +206,7 @@ Launch launch_of(Target& target, const Elements& elements, int64_t alignment_byt
     return tiled_launch(target, elements, loop, side, alignment_bytes);
   }
   // With the short axis innermost, adjacent threads use all of each sector that they touch.
-  if (loop.transposes && !elements.row_stride_bytes && loop.rows.extent < loop.columns.extent)
-    std::swap(loop.rows, loop.columns);
+  if (loop.transposes && loop.rows.extent < loop.columns.extent) std::swap(loop.rows, loop.columns);
   loop.outer.axes.push_back(loop.rows);
   return straight_launch(target, elements, loop.outer, loop.columns, alignment_bytes);
 }
@@ -236,9 +220,8 @@ Elements in_units(Elements elements, int64_t alignment_bytes) {
   Axis bytes = !nest.axes.empty() && nest.axes.back().strides_bytes == adjacent ? nest.take_last()
                                                                                 : Axis{1, adjacent};
   // Longer runs are packs of 4-byte units, so that all dtypes share their kernels.
-  const int64_t unit =
-      lowest_bit(bytes.extent | stride_bits(nest, 0) | stride_bits(nest, 1) | alignment_bytes |
-                 elements.row_stride_bytes.value_or(0) | (bytes.extent == 8 ? 8 : 4));
+  const int64_t unit = lowest_bit(bytes.extent | stride_bits(nest, 0) | stride_bits(nest, 1) |
+                                  alignment_bytes | (bytes.extent == 8 ? 8 : 4));
   nest.axes.push_back(bytes.in_steps_of(unit));
   elements.streams[0].dtype = elements.streams[1].dtype = unsigned_dtype(unit);
   elements.compute = DType::U64;
@@ -287,18 +270,6 @@ StepPointer make_step(const CopyProblem& problem, const Settings& /*settings*/, 
   elements.compute = compute_type(problem.source.dtype);
   return step_of(target, elements,
                  text("copy from ", problem.source.dtype, " to ", problem.destination.dtype));
-}
-
-StepPointer make_step(const GatherProblem& problem, const Settings& /*settings*/, Target& target) {
-  const Dims& shape = problem.output.shape;
-  View rows = problem.indices;
-  rows.insert_axis(rows.rank(), shape[-1]);
-  const View first_row = problem.table.at(0, 0).expanded(shape);
-  Elements elements = elements_of({&problem.output, &first_row, &rows});
-  elements.streams[1] = operand_of(problem.table);
-  elements.compute = compute_type(problem.table.dtype);
-  elements.row_stride_bytes = problem.table.strides_bytes[0];
-  return step_of(target, elements, text("gather of rows of ", shape[-1]));
 }
 
 }  // namespace stridewise::gpu
