@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engines/formula.h"
+#include "engines/reduce_arity.h"
 
 namespace stridewise::tracer {
 
@@ -189,19 +190,30 @@ struct RowsTracing {
   }
 };
 
+// The inputs of `merge` are the planes of both states, and those of `finish` the planes and then the
+// scalars.
 template <class F>
 struct ReduceTracing {
   template <class T>
   static std::vector<Expression> trace() {
-    Values<Traced<T>, F::kPlanes> a;
-    Values<Traced<T>, F::kPlanes> b;
+    using V = Traced<T>;
+    Values<V, F::kPlanes> a;
+    Values<V, F::kPlanes> b;
     for (int plane = 0; plane < F::kPlanes; ++plane) {
       a[plane] = leaf<T>(Primitive::Input, plane);
       b[plane] = leaf<T>(Primitive::Input, F::kPlanes + plane);
     }
-    return {expression_of(F::lift(leaf<T>(Primitive::Input, 0), leaf<T>(Primitive::Input, 1))),
-            expression_of(F::merge(a, b)), expression_of(F::finish(a)),
-            expression_of(F::template identity<Traced<T>>())};
+    Values<V, F::kPlanes> lifted = a;
+    if constexpr (kHasLift<F, V>) {
+      lifted = call_with_inputs<T>(&F::template lift<V>,
+                                   std::make_index_sequence<lift_parameters<F, V>()>{});
+    }
+    const auto finish = [&]<size_t... kScalar>(std::index_sequence<kScalar...>) {
+      return F::template finish<V>(a, leaf<T>(Primitive::Input, F::kPlanes + kScalar)...);
+    };
+    return {expression_of(lifted), expression_of(F::template merge<V>(a, b)),
+            expression_of(finish(std::make_index_sequence<kFinishScalars<F, V>>{})),
+            expression_of(F::template identity<V>())};
   }
 };
 

@@ -10,5 +10,7 @@
 namespace stridewise::tracer {
 
 #include "engines/math.inc"
+// After the functions that it uses.
+#include "engines/folds.inc"
 
 }  // namespace stridewise::tracer

@@ -12,12 +12,13 @@ void declare_activations(Registry& registry);
 void declare_arithmetic(Registry& registry);
 void declare_attention(Registry& registry);
 void declare_conversions(Registry& registry);
+void declare_extrema(Registry& registry);
 void declare_indexing(Registry& registry);
 void declare_norms(Registry& registry);
 void declare_products(Registry& registry);
-void declare_reductions(Registry& registry);
 void declare_rope(Registry& registry);
 void declare_softmaxes(Registry& registry);
+void declare_sums(Registry& registry);
 
 namespace {
 
@@ -26,12 +27,13 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_arithmetic,   //
     declare_attention,    //
     declare_conversions,  //
+    declare_extrema,      //
     declare_indexing,     //
     declare_norms,        //
     declare_products,     //
-    declare_reductions,   //
     declare_rope,         //
     declare_softmaxes,    //
+    declare_sums,         //
 };
 
 }  // namespace

@@ -108,7 +108,7 @@ TEST(ElementPlanner, FindsTheTranspositionToChannelsLast) {
 TEST(ReducePlanner, SeparatesKeptAndReducedRuns) {
   const auto runs = [](const Dims& input, const Dims& output) {
     const ReduceLoop loop =
-        plan_loop(ReduceProblem{.output = dense(output), .input = dense(input)});
+        plan_loop(ReduceProblem{.outputs = {dense(output)}, .inputs = {dense(input)}});
     return text(loop.kept, " ", loop.reduced);
   };
   EXPECT_EQ(runs({2, 3, 4, 5}, {2, 3, 1, 1}), "[6] [20]");

@@ -15,7 +15,8 @@ namespace stridewise::tracer {
 #include "ops/formulas/map/activations.inc"
 #include "ops/formulas/map/arithmetic.inc"
 #include "ops/formulas/map/rope.inc"
-#include "ops/formulas/reduce/basic.inc"
+#include "ops/formulas/reduce/extrema.inc"
+#include "ops/formulas/reduce/sums.inc"
 #include "ops/formulas/rows/norms.inc"
 #include "ops/formulas/rows/softmaxes.inc"
 using MapFormulas = FormulaList<ActivationsMap, ArithmeticMap, RopeMap>;

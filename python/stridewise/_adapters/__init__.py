@@ -1,3 +1,5 @@
 """Operators whose Python form is not their schema. Each calls its namesake in `_operators`."""
 
-__all__: list[str] = []
+from stridewise._adapters.reductions import equal
+
+__all__ = ["equal"]

@@ -82,7 +82,7 @@ class RowsPlanner {
                  {joining(expression.nodes[node].primitive, compute),
                   {partial},
                   true,
-                  folds.back(),
+                  {folds.back()},
                   {2, {Axis{spread.items, {size, size}}}},
                   {2, {Axis{spread.pieces, {spread.items * size}}}}});
     }

@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "engines/reduce.h"
+
 namespace stridewise::gpu {
 namespace {
 
@@ -9,6 +11,8 @@ constexpr int kRounds = 4;
 constexpr int kLanes = 32;
 // A thread's results, all planes counted. It holds three such states, and one in shared memory.
 constexpr int64_t kStateBytes = 64;
+// What a thread that works across loads before it computes.
+constexpr int64_t kLoadedBytes = 192;
 // Of each input row, a block that works across reads at least a cache line.
 constexpr int64_t kLineBytes = 128;
 
@@ -27,60 +31,97 @@ std::string print_fold(const Fold& fold, bool lifts, bool finishes) {
          print_function("identity", parts[3]);
 }
 
-// Gives stream 1 of `kept` the dense layout of partial results, with the pieces slowest or fastest
+// Gives a stream of `kept` the dense layout of partial results, with the pieces slowest or fastest
 // so that they are written as the input is read. Returns the stride of the pieces.
-int64_t lay_out_partials(Nest& kept, int64_t pieces, int64_t size, bool across) {
+int64_t lay_out_partials(Nest& kept, int stream, int64_t pieces, int64_t size, bool across) {
   int64_t stride = across ? size : size * pieces;
   for (auto axis = kept.axes.rbegin(); axis != kept.axes.rend(); ++axis) {
-    axis->strides_bytes[1] = stride;
+    axis->strides_bytes[stream] = stride;
     stride *= axis->extent;
   }
   return across ? stride : size;
 }
 
+bool in_memory(const Operand& operand) {
+  return operand.base == Operand::Base::Scratch || !is_number(operand.place);
+}
+
+// The first input gets 16-byte runs, unless another would then get over 32.
+int run_of_inputs(const std::vector<Operand>& inputs) {
+  int run = run_of(inputs[0].dtype);
+  for (const Operand& input : inputs) {
+    if (in_memory(input)) run = std::min(run, 2 * run_of(input.dtype));
+  }
+  return run;
+}
+
+// How many adjacent results a thread folds when it works across them. It holds their states, and
+// a run of each input for each.
+int results_per_thread(const Reduction& reduction, int run) {
+  const int64_t state_bytes = reduction.fold.planes * size_of(reduction.fold.compute);
+  int64_t run_bytes = 0;
+  for (const Operand& input : reduction.inputs) {
+    if (in_memory(input)) run_bytes += run * size_of(input.dtype);
+  }
+  const int64_t most = std::min(kStateBytes / state_bytes, kLoadedBytes / run_bytes);
+  return std::min(run, static_cast<int>(std::bit_floor(std::max<uint64_t>(most, 1))));
+}
+
+std::string declare(LaunchBuilder& builder, const char* group, const char* prefix, int slot,
+                    int stream = 0) {
+  std::string name = prefix + std::to_string(slot);
+  builder.add_to_group(group, name);
+  builder.define(name + "_STREAM", stream);
+  builder.define(name + "_SLOT", slot);
+  return name;
+}
+
 // Appends one pass. Unless that was the last, `reduction` becomes what is left to do.
 bool add_pass(Launches& step, Target& target, Reduction& reduction) {
-  constexpr int kCoordinate = 2;
   const Fold& fold = reduction.fold;
-  const DType dtype = reduction.inputs[0].dtype;
+  const bool lifts = !reduction.from_partials;
+  const int first_output = lifts ? static_cast<int>(reduction.inputs.size()) : 1;
+  const int64_t size = size_of(reduction.inputs[0].dtype);
   Nest kept = reduction.kept;
   Nest reduced = reduction.reduced;
   if (kept.axes.empty()) kept.axes.emplace_back();
   if (reduced.axes.empty()) reduced.axes.emplace_back();
   const Axis along = reduced.axes.back();
   const int64_t results = kept.axes.back().extent;
-  const int64_t result_step = stride_bits(kept.axes.back(), 0);
   const bool across = goes_across(kept.axes.back(), along);
-  const int run = run_of(dtype);
-  const bool packs_results = across && result_step == size_of(dtype) && results >= run;
-  const int width = packs_results
-                        ? static_cast<int>(std::clamp<int64_t>(
-                              kStateBytes / (fold.planes * size_of(fold.compute)), 1, run))
-                        : 1;
+  const int run = run_of_inputs(reduction.inputs);
+  const bool packs_results = across && stride_bits(kept.axes.back(), 0) == size && results >= run;
+  const int width = packs_results ? results_per_thread(reduction, run) : 1;
 
-  kept.streams = reduced.streams = kCoordinate + 1;
-  reduced.axes.back().strides_bytes[kCoordinate] = 1;
+  const int coordinate = kept.streams;
+  kept.streams = reduced.streams = coordinate + 1;
+  reduced.axes.back().strides_bytes[coordinate] = 1;
   reduced.axes.back() = reduced.axes.back().in_steps_of(run);
-  const Leaves leaves(reduced.count(), !reduction.from_partials);
-  const Spread spread(
-      kept.count() / results * divide_up(results, width), leaves.count,
-      across ? std::clamp<int64_t>(kLineBytes / (width * size_of(dtype)), 8, 32) : 1);
+  const Leaves leaves(reduced.count(), lifts);
+  const Spread spread(kept.count() / results * divide_up(results, width), leaves.count,
+                      across ? std::clamp<int64_t>(kLineBytes / (width * size), 8, 32) : 1);
   const bool last = spread.pieces == 1;
 
-  Reduction rest{fold, {}, true, reduction.output, kept, {2, {}}};
+  const int streams_left = 1 + coordinate - first_output;
+  Reduction rest{
+      fold, {}, true, reduction.outputs, {streams_left, {}}, {streams_left, {}}, reduction.scalars};
   int64_t piece_stride = 0;
   if (!last) {
-    piece_stride = lay_out_partials(kept, spread.pieces, size_of(fold.compute), across);
+    for (const Axis& axis : kept.axes) {
+      Offsets& strides = rest.kept.axes.emplace_back(Axis{axis.extent, {}}).strides_bytes;
+      std::copy_n(&axis.strides_bytes[first_output], streams_left - 1, &strides[1]);
+    }
+    lay_out_partials(rest.kept, 0, spread.pieces, size_of(fold.compute), across);
+    piece_stride =
+        lay_out_partials(kept, first_output, spread.pieces, size_of(fold.compute), across);
     for (int plane = 0; plane < fold.planes; ++plane) {
       rest.inputs.push_back(
           take_scratch(step.kernel_scratch_bytes, fold.compute, kept.count() * spread.pieces));
     }
-    for (size_t i = 0; i < kept.axes.size(); ++i)
-      rest.kept.axes[i].strides_bytes[0] = kept.axes[i].strides_bytes[1];
     rest.reduced.axes = {Axis{spread.pieces, {piece_stride}}};
   }
-  const int64_t output_step = stride_bits(kept.axes.back(), 1);
-  kept.axes.back().strides_bytes[kCoordinate] = 1;
+  const Axis beside = kept.axes.back();
+  kept.axes.back().strides_bytes[coordinate] = 1;
   kept.axes.back() = kept.axes.back().in_steps_of(width);
 
   LaunchBuilder builder(target, "reduce", fold.compute);
@@ -88,30 +129,36 @@ bool add_pass(Launches& step, Target& target, Reduction& reduction) {
   spread.declare(builder);
   builder.define("ACROSS", across);
   builder.define("RUN", run);
-  builder.define("RAGGED", reduction.from_partials || along.extent % run != 0);
+  builder.define("RAGGED", !lifts || along.extent % run != 0);
   builder.define("WIDTH", width);
   builder.define("PLANES", fold.planes);
+  builder.define("MOST_VALUES", kMaxFoldValues);
   builder.define("INPUTS", std::ssize(reduction.inputs));
-  builder.define("COORDINATE", kCoordinate);
-  const int64_t moves = stride_bits(kept, 0) | stride_bits(reduced, 0);
-  const int64_t along_step = stride_bits(along, 0);
+  builder.define("COORDINATE", coordinate);
   for (int i = 0; i < std::ssize(reduction.inputs); ++i) {
-    const std::string name = "in" + std::to_string(i);
-    builder.add_to_group("in", name);
-    builder.define(name + "_STREAM", 0);
-    builder.define(name + "_SLOT", i);
-    builder.input(name, reduction.inputs[i],
-                  across ? Access{width, result_step, moves | along_step, results}
-                         : Access{run, along_step, moves, along.extent});
+    const Operand& input = reduction.inputs[i];
+    if (!in_memory(input)) {
+      builder.scalar(declare(builder, "number", "in", i), fold.compute, input.place);
+      continue;
+    }
+    const int stream = lifts ? i : 0;
+    const int64_t moves = stride_bits(kept, stream) | stride_bits(reduced, stream);
+    const int64_t along_step = stride_bits(along, stream);
+    Access access = across ? Access{width, stride_bits(beside, stream), moves | along_step, results}
+                           : Access{run, along_step, moves, along.extent};
+    access.repeats = i > 0 && access.width > 1 && access.step_bytes == 0;
+    const std::string name = declare(builder, "in", "in", i, stream);
+    builder.input(name, input, access);
     builder.number(name + "_along", along_step);
   }
-  for (int i = 0; i < (last ? 1 : fold.planes); ++i) {
-    const std::string name = "out" + std::to_string(i);
-    builder.add_to_group("out", name);
-    builder.define(name + "_STREAM", 1);
-    builder.define(name + "_SLOT", i);
-    builder.output(name, last ? reduction.output : rest.inputs[i],
-                   {1, output_step, stride_bits(kept, 1)});
+  const std::vector<Operand>& outputs = last ? reduction.outputs : rest.inputs;
+  for (int i = 0; i < std::ssize(outputs); ++i) {
+    const int stream = first_output + (last ? i : 0);
+    builder.output(declare(builder, "out", "out", i, stream), outputs[i],
+                   {1, stride_bits(beside, stream), stride_bits(kept, stream)});
+  }
+  for (int i = 0; last && i < std::ssize(reduction.scalars); ++i) {
+    builder.scalar(declare(builder, "scalar", "scalar", i), fold.compute, reduction.scalars[i]);
   }
   builder.nest("kept", kept);
   builder.nest("reduced", reduced, /*may_be_flat=*/true);
@@ -119,13 +166,14 @@ bool add_pass(Launches& step, Target& target, Reduction& reduction) {
   builder.number("runs", reduced.count());
   builder.number("length", along.extent);
   builder.number("piece_stride", piece_stride);
-  const bool lifts = !reduction.from_partials;
   builder.formula(fold.name + (lifts ? " lifts" : "") + (last ? " finishes" : ""),
                   [fold, lifts, last] { return print_fold(fold, lifts, last); });
   step.sequence.push_back({builder.finish(spread.blocks())});
-  if (lifts)
+  if (lifts) {
     append(step.summary,
            across ? ", threads across the kept axis" : ", threads along the reduced axis");
+    if (!last) append(step.summary, ", split among ", spread.pieces, " blocks");
+  }
   reduction = std::move(rest);
   return last;
 }

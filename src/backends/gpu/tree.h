@@ -4,7 +4,7 @@
 // and l + 96, so that adjacent threads read adjacent memory. A leaf's elements, and then all the
 // leaves, merge as a perfect binary tree, neighbours first, with identities past the end. Any
 // aligned power of two of leaves is a subtree. The result therefore depends on the length and the
-// dtype alone: not on layout, batch, warp width, the number of passes or the device.
+// dtypes alone: not on layout, batch, warp width, the number of passes or the device.
 #pragma once
 
 #include <functional>
@@ -49,15 +49,16 @@ struct Fold {
   std::function<std::vector<Expression>()> trace;
 };
 
-// One tensor's reduction, or the rest of one. In both nests, stream 0 is the input and stream 1 the
-// output.
+// A reduction, or the rest of one. In both nests the streams are the inputs, then the outputs. The
+// planes of partial results share one stream.
 struct Reduction {
   Fold fold;
-  std::vector<Operand> inputs;  // a tensor, or partial results: one tensor for each plane
+  std::vector<Operand> inputs;  // tensors and numbers, or partial results: one for each plane
   bool from_partials = false;
-  Operand output;
+  std::vector<Operand> outputs;
   Nest kept;
   Nest reduced;
+  std::vector<Place> scalars = {};
 };
 
 // Appends as many passes as it takes.

@@ -122,46 +122,6 @@ struct RowsKernel {
 
 RowsKernel rows_kernel(InstructionSet set, const Formula& formula, DType compute);
 
-// --- Reduce
-//
-// Both kernels merge in one order, a complete binary tree in which absent leaves are the identity.
-// With n lanes, element r is in lane r % n. Each lane's elements are merged first, neighbours
-// before others, and then the lanes likewise.
-
-inline constexpr int64_t kMaxFoldBytes = 32768;  // of the compute type, in one row
-inline constexpr int kFoldRadix = 8;
-
-struct FoldFormat {
-  Storage storage;
-  bool states;  // the input is the states of an earlier fold, and not elements
-  int64_t plane_stride_bytes;
-  int64_t prefetch_bytes;
-};
-
-// Room for whole vectors in each plane.
-struct States {
-  std::byte* data;
-  int64_t plane_stride_bytes;
-};
-
-struct FoldRow {
-  const std::byte* data;  // null if absent
-  int64_t position;
-};
-
-struct ReduceKernels {
-  // One state for each row.
-  void (*along)(const FoldFormat& format, const std::byte* data, int64_t row_stride_bytes,
-                int64_t rows, int64_t length, int64_t first_position, const States& result);
-  // One state for each column of kFoldRadix rows: three levels of the tree.
-  void (*across)(const FoldFormat& format, const FoldRow* rows, int64_t width,
-                 const States& result);
-  // Leaves the results in the first plane.
-  void (*finish)(const States& states, int64_t width);
-};
-
-ReduceKernels reduce_kernels(InstructionSet set, const Formula& formula, DType compute);
-
 // --- Matrix products
 
 inline constexpr int kTileRows = 6;

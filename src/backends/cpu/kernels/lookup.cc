@@ -1,6 +1,7 @@
 // Asks each family of formulas for a kernel. The build lists the families.
 
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/reduce.h"
 #include "core/error.h"
 
 namespace stridewise::cpu {

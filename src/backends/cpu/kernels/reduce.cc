@@ -1,4 +1,4 @@
-// The reduce engine's kernels. kernels.h gives the order of merging that they share.
+// The reduce engine's kernels. reduce.h gives the order of merging that they share.
 
 #include "backends/cpu/kernels/targets.h"
 
@@ -8,176 +8,290 @@
 
 #include "backends/cpu/kernels/block-inl.h"
 #include "backends/cpu/kernels/lookup.h"
+#include "backends/cpu/kernels/reduce.h"
+#include "engines/reduce_arity.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
 namespace {
 
+#include "engines/folds.inc"
+
 // See cmake/formula_families.cmake.
 #include SW_FAMILY_FILE
 
+// The state whose planes are function(plane).
+template <size_t... kPlane>
+HWY_INLINE auto by_plane(const auto& function, std::index_sequence<kPlane...> /*planes*/) {
+  return std::array{function(kPlane)...};
+}
+template <class F>
+HWY_INLINE auto by_plane(const auto& function) {
+  return by_plane(function, std::make_index_sequence<F::kPlanes>{});
+}
+
+template <class V, size_t kCount>
+HWY_INLINE void write_planes(const std::array<V, kCount>& planes, const States& to, int64_t index) {
+  HWY_UNROLL(8)
+  for (size_t plane = 0; plane < kCount; ++plane) {
+    store_all(planes[plane], to.data + static_cast<int64_t>(plane) * to.plane_stride_bytes +
+                                 index * sizeof(typename V::Lane));
+  }
+}
+template <class T>
+HWY_INLINE void write_planes(Vec<T> plane, const States& to, int64_t index) {
+  write_planes(std::array{plane}, to, index);
+}
+
+// Of the vectors in `a` and then `b`, those at even places, or at odd ones.
+template <bool kOdd, class V>
+HWY_INLINE V alternate_vectors(const V& a, const V& b) {
+  if constexpr (kIsVector<V>) {
+    return kOdd ? b : a;
+  } else {
+    return {alternate_vectors<kOdd>(a.low, a.high), alternate_vectors<kOdd>(b.low, b.high)};
+  }
+}
+
+// What depends on a formula's `merge` alone.
 template <class F, class T>
-struct CompiledReduce {
+struct Merger {
   template <class V>
   using StateOf = Values<V, F::kPlanes>;
   using State = StateOf<Vec<T>>;
-  static constexpr int64_t kWidth = kLanes<T>;
-  static constexpr int64_t kBlock = kLanesOf<Block<T>>;
 
-  // The state whose planes are function(plane).
-  template <size_t... kPlane>
-  static HWY_INLINE auto by_plane(const auto& function, std::index_sequence<kPlane...> /*planes*/) {
-    return std::array{function(kPlane)...};
-  }
-  static HWY_INLINE auto by_plane(const auto& function) {
-    return by_plane(function, std::make_index_sequence<F::kPlanes>{});
-  }
-
+  // Merges the vectors of `a` and `b`, neighbours first, and each level's pairs side by side.
   template <class V>
-  static HWY_INLINE StateOf<V> read(const FoldFormat& format, const std::byte* row, int64_t column,
-                                    const V& position, auto count) {
-    if (format.states) {
-      const std::byte* first = row + column * sizeof(T);
-      const int64_t stride = format.plane_stride_bytes;
-      return by_plane([=](int plane) { return load_all<V>(first + plane * stride, count); });
-    }
-    const Operand operand{const_cast<std::byte*>(row), 0, format.prefetch_bytes, format.storage};
-    return F::lift(load_operand<V>(operand, column, count), position);
+  static HWY_INLINE State collapse(const StateOf<V>& a, const StateOf<V>& b) {
+    return collapse<V>(F::merge(
+        by_plane<F>([=](int plane) { return alternate_vectors<false>(a[plane], b[plane]); }),
+        by_plane<F>([=](int plane) { return alternate_vectors<true>(a[plane], b[plane]); })));
   }
-
-  template <class V>
-  static HWY_INLINE void write(const StateOf<V>& state, const States& to, int64_t column) {
-    HWY_UNROLL(4)
-    for (int plane = 0; plane < F::kPlanes; ++plane) {
-      store_all(state[plane], to.data + plane * to.plane_stride_bytes + column * sizeof(T));
-    }
-  }
-
-  // Merges the vectors of a block, neighbours first.
   template <class V>
   static HWY_INLINE State collapse(const StateOf<V>& state) {
     if constexpr (kIsVector<V>) {
       return state;
     } else {
-      using Half = decltype(V::low);
-      return F::merge(collapse<Half>(by_plane([=](int plane) { return state[plane].low; })),
-                      collapse<Half>(by_plane([=](int plane) { return state[plane].high; })));
+      return collapse<decltype(V::low)>(by_plane<F>([=](int plane) { return state[plane].low; }),
+                                        by_plane<F>([=](int plane) { return state[plane].high; }));
     }
   }
 
-  // Up to `count` elements that end a row, and the identity after them.
-  template <class V>
-  static HWY_INLINE State read_end(const FoldFormat& format, const std::byte* row, int64_t column,
-                                   const V& positions, int64_t count) {
-    const StateOf<V> state = read(format, row, column, positions, count);
-    return collapse<V>(by_plane([=](int plane) {
-      return select(first_lanes_of<V>(count), state[plane], F::template identity<V>()[plane]);
-    }));
-  }
-
-  // Merges the vectors of one row, lane by lane.
-  static HWY_INLINE State fold_row(const FoldFormat& format, const std::byte* row, int64_t length,
-                                   Block<T> positions) {
-    if (length <= kWidth) return read_end(format, row, 0, positions.low.low, length);
-    using V = Block<T>;
-    State states[kMaxFoldBytes / (2 * sizeof(V))];
-    int64_t count = 0;
-    int64_t column = 0;
-    for (; column + 2 * kBlock <= length; column += 2 * kBlock) {
-      const State first = collapse<V>(read(format, row, column, positions, Whole{}));
-      const State second =
-          collapse<V>(read(format, row, column + kBlock, positions + V(kBlock), Whole{}));
-      states[count++] = F::merge(first, second);
-      positions = positions + V(2 * kBlock);
-    }
-    for (bool first = true; column < length; column += kBlock, first = false) {
-      const State state = read_end(format, row, column, positions, length - column);
-      count += first ? 1 : 0;
-      states[count - 1] = first ? state : F::merge(states[count - 1], state);
-      positions = positions + V(kBlock);
-    }
-    for (; count >= 4 && count % 4 == 0; count /= 4) {
+  // Leaves the result in the first.
+  static HWY_NOINLINE HWY_FLATTEN void merge_vectors(State* states, int64_t count) {
+    for (; F::kPlanes == 1 && count % 4 == 0; count /= 4) {
       for (int64_t i = 0; i < count; i += 4) {
         states[i / 4] =
             F::merge(F::merge(states[i], states[i + 1]), F::merge(states[i + 2], states[i + 3]));
       }
     }
     for (; count > 1; count = (count + 1) / 2) {
-      for (int64_t i = 0; i < count / 2; ++i)
+      for (int64_t i = 0; i < count / 2; ++i) {
         states[i] = F::merge(states[2 * i], states[2 * i + 1]);
+      }
       if (count % 2 != 0) states[count / 2] = states[count - 1];
     }
+  }
+
+  // Leaves the result of vector i in lane i of the first. Each round merges neighbouring lanes, and
+  // packs two vectors into one.
+  static HWY_NOINLINE HWY_FLATTEN void merge_lanes_of(State* states, int64_t count) {
+    HWY_UNROLL(1)
+    for (int64_t lanes = kLanes<T>; lanes > 1; lanes /= 2, count = (count + 1) / 2) {
+      for (int64_t i = 0; i < count; i += 2) {
+        const State a = states[i];
+        const State b = states[HWY_MIN(i + 1, count - 1)];
+        states[i / 2] =
+            F::merge(by_plane<F>([=](int plane) { return even_lanes(a[plane], b[plane]); }),
+                     by_plane<F>([=](int plane) { return odd_lanes(a[plane], b[plane]); }));
+      }
+    }
+  }
+};
+
+template <class F>
+struct MergingOf {
+  using Type = F;
+};
+template <class F>
+requires requires { typename F::Merging; }
+struct MergingOf<F> {
+  using Type = typename F::Merging;
+};
+
+// Without kLifts, the inputs are the planes of states.
+template <class F, class T, bool kLifts>
+struct CompiledFold {
+  using Merging = Merger<typename MergingOf<F>::Type, T>;
+  template <class V>
+  using StateOf = Values<V, F::kPlanes>;
+  using State = StateOf<Vec<T>>;
+  static constexpr int64_t kWidth = kLanes<T>;
+  static constexpr int64_t kBlock = kLanesOf<Block<T>>;
+  static constexpr int kInputs = [] {
+    if constexpr (kLifts) {
+      return lift_parameters<F, Vec<T>>() - (F::kInfo.positional ? 1 : 0);
+    } else {
+      return F::kPlanes;
+    }
+  }();
+  static_assert(kInputs <= kMaxFoldValues && F::kPlanes <= kMaxFoldValues);
+  using Inputs = std::array<Operand, kInputs>;
+
+  template <class V>
+  static HWY_INLINE V load_input(const Operand& input, int64_t column, auto count) {
+    if constexpr (kInputs == 1) {
+      return load_operand<V>(input, column, count);
+    } else if constexpr (kLifts) {
+      return load_operand<V, Storage::Splat>(input, column, count);
+    } else {
+      return load_all<V>(input.data + column * sizeof(T), count);
+    }
+  }
+
+  template <class V, size_t... kInput>
+  static HWY_INLINE StateOf<V> read(const Inputs& inputs, int64_t column, const V& position,
+                                    auto count, std::index_sequence<kInput...> /*inputs*/) {
+    if constexpr (!kLifts) {
+      return {load_input<V>(inputs[kInput], column, count)...};
+    } else if constexpr (F::kInfo.positional) {
+      return F::lift(load_input<V>(inputs[kInput], column, count)..., position);
+    } else {
+      return F::lift(load_input<V>(inputs[kInput], column, count)...);
+    }
+  }
+  template <class V>
+  static HWY_INLINE StateOf<V> read(const Inputs& inputs, int64_t column, const V& position,
+                                    auto count) {
+    return read(inputs, column, position, count, std::make_index_sequence<kInputs>{});
+  }
+
+  // Up to `count` elements that end a row, and the identity after them.
+  template <class V>
+  static HWY_INLINE State read_end(const Inputs& inputs, int64_t column, const V& positions,
+                                   int64_t count) {
+    const StateOf<V> state = read(inputs, column, positions, count);
+    return Merging::template collapse<V>(by_plane<F>([=](int plane) {
+      return select(first_lanes_of<V>(count), state[plane], F::template identity<V>()[plane]);
+    }));
+  }
+
+  // Merges the vectors of one row, lane by lane.
+  static HWY_INLINE State fold_row(const Inputs& inputs, int64_t length, Block<T> positions) {
+    if (length <= kWidth) return read_end(inputs, 0, positions.low.low, length);
+    using V = Block<T>;
+    State states[kMaxFoldBytes / (2 * sizeof(V))];
+    int64_t count = 0;
+    int64_t column = 0;
+    for (; column + 2 * kBlock <= length; column += 2 * kBlock) {
+      const StateOf<V> first = read(inputs, column, positions, Whole{});
+      const StateOf<V> second = read(inputs, column + kBlock, positions + V(kBlock), Whole{});
+      states[count++] = Merging::template collapse<V>(first, second);
+      positions = positions + V(2 * kBlock);
+    }
+    HWY_UNROLL(1)
+    for (bool first = true; column < length; column += kBlock, first = false) {
+      const State state = read_end(inputs, column, positions, length - column);
+      count += first ? 1 : 0;
+      states[count - 1] = first ? state : F::merge(states[count - 1], state);
+      positions = positions + V(kBlock);
+    }
+    if (count > 1) Merging::merge_vectors(states, count);
     return states[0];
   }
 
-  static HWY_FLATTEN void along(const FoldFormat& given, const std::byte* data,
-                                int64_t row_stride_bytes, int64_t rows, int64_t length,
-                                int64_t first_position, const States& result) {
-    const FoldFormat format = given;
-    const Vec<T> first = Vec<T>(hn::Iota(Tag<T>{}, 0)) + Vec<T>(first_position);
+  static HWY_FLATTEN void along(const AlongJob& given) {
+    // Copies, which stores through byte pointers cannot alias.
+    const AlongJob job = given;
+    Inputs inputs;
+    std::memcpy(inputs.data(), job.inputs, sizeof(inputs));
+    const Vec<T> first = Vec<T>(hn::Iota(Tag<T>{}, 0)) + Vec<T>(job.first_position);
     const Twin<Vec<T>> half(first, first + Vec<T>(kWidth));
     const Block<T> positions(half, half + Twin<Vec<T>>(2 * kWidth));
-    for (int64_t top = 0; top < rows; top += kWidth) {
+    for (int64_t top = 0; top < job.rows; top += kWidth) {
       State states[kWidth];
-      int64_t count = HWY_MIN(kWidth, rows - top);
+      const int64_t count = HWY_MIN(kWidth, job.rows - top);
+      HWY_UNROLL(1)
       for (int64_t i = 0; i < count; ++i) {
-        states[i] = fold_row(format, data + (top + i) * row_stride_bytes, length, positions);
+        states[i] = fold_row(inputs, job.length, positions);
+        HWY_UNROLL(8)
+        for (int k = 0; k < kInputs; ++k) inputs[k].data += inputs[k].row_stride_bytes;
       }
-      // Each round merges neighbouring lanes, and packs two vectors of rows into one.
-      for (int64_t lanes = kWidth; lanes > 1; lanes /= 2, count = (count + 1) / 2) {
-        for (int64_t i = 0; i < count; i += 2) {
-          const State a = states[i];
-          const State b = states[HWY_MIN(i + 1, count - 1)];
-          states[i / 2] =
-              F::merge(by_plane([=](int plane) { return even_lanes(a[plane], b[plane]); }),
-                       by_plane([=](int plane) { return odd_lanes(a[plane], b[plane]); }));
-        }
-      }
-      write<Vec<T>>(states[0], result, top);
+      Merging::merge_lanes_of(states, count);
+      write_planes(states[0], job.result, top);
     }
   }
 
   template <class V>
-  static HWY_INLINE void fold_column(const FoldFormat& format, const FoldRow* rows, int64_t column,
-                                     auto count, const States& result) {
-    const auto leaf = [&](const FoldRow& row) {
-      return row.data != nullptr ? read(format, row.data, column, V(row.position), count)
-                                 : F::template identity<V>();
+  static HWY_INLINE void fold_column(const AcrossJob& job, Inputs inputs, int64_t row,
+                                     int64_t column, auto count) {
+    const auto has = [&](int leaf) { return (job.present >> leaf & 1) != 0; };
+    const auto read_leaf = [&](const Leaf& leaf) {
+      HWY_UNROLL(8)
+      for (int k = 0; k < kInputs; ++k) {
+        inputs[k].data = const_cast<std::byte*>(leaf.data[k]) + row * inputs[k].row_stride_bytes;
+      }
+      return read(inputs, column, V(leaf.position + row * job.row_positions), count);
     };
     // Not unrolled, to keep the code small: each leaf has a branch for every storage.
-    StateOf<V> pairs[kFoldRadix / 2];
+    StateOf<V> halves[2];
+    const int end = static_cast<int>(std::bit_width(job.present | 1));
     HWY_UNROLL(1)
-    for (int i = 0; i < kFoldRadix; i += 2)
-      pairs[i / 2] = F::merge(leaf(rows[i]), leaf(rows[i + 1]));
-    write<V>(F::merge(F::merge(pairs[0], pairs[1]), F::merge(pairs[2], pairs[3])), result, column);
-  }
-
-  static HWY_FLATTEN void across(const FoldFormat& given, const FoldRow* rows, int64_t width,
-                                 const States& states) {
-    const FoldFormat format = given;
-    const States result = states;
-    int64_t column = 0;
-    for (; column + kBlock <= width; column += kBlock) {
-      fold_column<Block<T>>(format, rows, column, Whole{}, result);
-    }
-    for (; column < width; column += kWidth) {
-      fold_column<Vec<T>>(format, rows, column, width - column, result);
-    }
-  }
-
-  static HWY_FLATTEN void finish(const States& states, int64_t width) {
-    for (int64_t column = 0; column < width; column += kWidth) {
-      std::byte* first = states.data + column * sizeof(T);
-      State state;
-      for (int plane = 0; plane < F::kPlanes; ++plane) {
-        state[plane] =
-            load<T>(first + plane * states.plane_stride_bytes, HWY_MIN(kWidth, width - column));
+    for (int i = 0; i < end; i += 2) {
+      if (i != 0 && !has(i)) continue;
+      StateOf<V> pair = read_leaf(job.leaves[i]);
+      if (has(i + 1)) pair = F::merge(pair, read_leaf(job.leaves[i + 1]));
+      if (i % 4 == 0) {
+        halves[i / 4] = pair;
+      } else {
+        halves[i / 4] = F::merge(halves[i / 4], pair);
       }
-      store(F::finish(state), first);
+    }
+    if (has(4)) halves[0] = F::merge(halves[0], halves[1]);
+    write_planes(halves[0], job.result, row * job.columns + column);
+  }
+
+  static HWY_FLATTEN void across(const AcrossJob& given) {
+    const AcrossJob job = given;
+    Inputs inputs;
+    std::memcpy(inputs.data(), job.inputs, sizeof(inputs));
+    for (int64_t row = 0; row < job.rows; ++row) {
+      int64_t column = 0;
+      for (; column + kBlock <= job.columns; column += kBlock) {
+        fold_column<Block<T>>(job, inputs, row, column, Whole{});
+      }
+      HWY_UNROLL(1)
+      for (; column < job.columns; column += kWidth) {
+        fold_column<Vec<T>>(job, inputs, row, column, job.columns - column);
+      }
     }
   }
 
-  static constexpr ReduceKernels kKernel{&along, &across, &finish};
+  static constexpr FoldKernels kKernels{&along, &across};
+};
+
+template <class F, class T>
+struct CompiledReduce {
+  template <size_t... kScalar>
+  static HWY_INLINE void finish_with(const States states, int64_t count,
+                                     [[maybe_unused]] const std::byte* scalars,
+                                     std::index_sequence<kScalar...> /*scalars*/) {
+    for (int64_t i = 0; i < count; i += kLanes<T>) {
+      const auto state = by_plane<F>([=](int plane) {
+        return load<T>(states.data + plane * states.plane_stride_bytes + i * sizeof(T),
+                       HWY_MIN(kLanes<T>, count - i));
+      });
+      write_planes(F::finish(state, Vec<T>(load_one<T>(scalars + kScalar * sizeof(T)))...), states,
+                   i);
+    }
+  }
+  static HWY_FLATTEN void finish(const States& states, int64_t count, const std::byte* scalars) {
+    finish_with(states, count, scalars, std::make_index_sequence<kFinishScalars<F, Vec<T>>>{});
+  }
+
+  using Later = CompiledFold<typename MergingOf<F>::Type, T, false>;
+  using First = std::conditional_t<kHasLift<F, Vec<T>>, CompiledFold<F, T, true>, Later>;
+  static constexpr ReduceKernels kKernel{First::kKernels, Later::kKernels, &finish};
 };
 
 std::optional<ReduceKernels> find_reduce_kernels(const Formula& formula, DType compute) {
