@@ -38,9 +38,9 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/backends/cpu/kernels/*.cc
 list(FILTER kernel_sources EXCLUDE REGEX "/(map|reduce|rows)\\.cc$")
 file(GLOB_RECURSE other_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER other_sources EXCLUDE REGEX "/src/(backends/cpu/kernels/|api/c_interface)[^/]*$")
-file(GLOB kernel_templates CONFIGURE_DEPENDS src/backends/gpu/kernels/*.kernel)
+file(GLOB kernel_templates CONFIGURE_DEPENDS src/backends/gpu/kernels/*.kernel src/engines/*.kernel)
 add_custom_command(OUTPUT kernel_templates.cc
-  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${PROJECT_SOURCE_DIR}/src/backends/gpu/kernels"
+  COMMAND "${CMAKE_COMMAND}" "-DTEMPLATES=${kernel_templates}"
           -DOUTPUT=kernel_templates.cc -P "${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake"
   DEPENDS ${kernel_templates} cmake/embed_kernels.cmake VERBATIM)
 add_library(stridewise_internal STATIC ${kernel_sources} ${other_sources} kernel_templates.cc)

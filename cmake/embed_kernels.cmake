@@ -1,8 +1,7 @@
-# Writes OUTPUT, a C++ file that holds the text of each kernel template in FOLDER.
+# Writes OUTPUT, a C++ file that holds the text of each of TEMPLATES.
 
-file(GLOB templates "${FOLDER}/*.kernel")
 set(cases "")
-foreach(template IN LISTS templates)
+foreach(template IN LISTS TEMPLATES)
   get_filename_component(name "${template}" NAME_WE)
   file(READ "${template}" content)
   string(APPEND cases "  if (name == \"${name}\") return R\"template(${content})template\";\n")

@@ -27,13 +27,17 @@ ElementLoop plan_loop(Nest nest) {
   return loop;
 }
 
-ElementLoop plan_loop(const MapProblem& problem) {
+Nest nest_of(const MapProblem& problem) {
   std::vector<const Layout*> streams;
   streams.reserve(kMaxStreams);
   for (const View& view : problem.outputs) streams.push_back(&view);
   for (const View& view : problem.inputs) streams.push_back(&view);
-  return plan_loop(nest_of(streams, streams[0]->rank()));
+  const Layout positions = dense_layout(DType::U8, streams[0]->shape);
+  if (problem.rounding_key) streams.push_back(&positions);
+  return nest_of(streams, streams[0]->rank());
 }
+
+ElementLoop plan_loop(const MapProblem& problem) { return plan_loop(nest_of(problem)); }
 
 ElementLoop plan_loop(const CopyProblem& problem) {
   return plan_loop(nest_of({&problem.destination, &problem.source}, problem.source.rank()));

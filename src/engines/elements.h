@@ -1,6 +1,7 @@
 // The map and copy engines: every output element comes from the inputs' elements at its index.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/bindings.h"
@@ -16,7 +17,12 @@ struct MapProblem {
   DType compute = DType::F32;
   std::vector<View> outputs;
   std::vector<View> inputs;
+  // One int64 in memory. If it is set, bf16 outputs are rounded stochastically; see dither.kernel.
+  std::optional<View> rounding_key = std::nullopt;
 };
+
+// The outputs, the inputs, and with a rounding key each element's position in row-major order.
+Nest nest_of(const MapProblem& problem);
 
 // Between two layouts of one shape: the bits if the dtypes are the same, else the values, rounded
 // once.

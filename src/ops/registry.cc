@@ -15,6 +15,7 @@ void declare_conversions(Registry& registry);
 void declare_extrema(Registry& registry);
 void declare_indexing(Registry& registry);
 void declare_norms(Registry& registry);
+void declare_optimizers(Registry& registry);
 void declare_products(Registry& registry);
 void declare_rope(Registry& registry);
 void declare_softmaxes(Registry& registry);
@@ -30,6 +31,7 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_extrema,      //
     declare_indexing,     //
     declare_norms,        //
+    declare_optimizers,   //
     declare_products,     //
     declare_rope,         //
     declare_softmaxes,    //

@@ -107,7 +107,7 @@ def test_explain(name):
     arguments, engine, merged = STEPS[name]
     for threads in (1, 3):
         sw.set_num_threads(threads)
-        header, steps = sw.plan(name, *arguments).explain().split("step 1: ")
+        header, *_, steps = re.split(r"step \d+: ", sw.plan(name, *arguments).explain())
         assert header.startswith(f"{name} on cpu")
         assert steps.startswith(engine)
         assert merged in steps

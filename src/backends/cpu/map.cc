@@ -1,5 +1,8 @@
 // The map engine on the CPU.
 
+#include <cstring>
+
+#include "backends/cpu/kernels/dither.h"
 #include "backends/cpu/steps.h"
 #include "backends/cpu/streams.h"
 #include "backends/cpu/sweep.h"
@@ -30,6 +33,15 @@ int64_t tile_elements(const ElementLoop& loop, const Streams& streams, const Set
   return even ? std::max<int64_t>(share, 8192) : 8192;
 }
 
+// A bit for each output that is rounded stochastically.
+unsigned dithered_outputs(const MapProblem& problem) {
+  unsigned bits = 0;
+  for (size_t s = 0; problem.rounding_key && s < problem.outputs.size(); ++s) {
+    if (problem.outputs[s].dtype == DType::BF16) bits |= 1U << s;
+  }
+  return bits;
+}
+
 class MapStep final : public Step {
  public:
   MapStep(const MapProblem& problem, const ElementLoop& loop, const Settings& settings)
@@ -38,12 +50,15 @@ class MapStep final : public Step {
         set_(instruction_set_of(settings)),
         kernel_(map_kernel(set_, formula_, compute_)),
         joined_(joins_rows(loop)),
+        dithered_(dithered_outputs(problem)),
+        key_(problem.rounding_key ? problem.rounding_key->place : Place{}),
+        positions_(loop.outer.streams - 1),
         streams_(problem.outputs, problem.inputs, compute_, loop.rows, loop.columns, set_, joined_,
-                 formula_.info.bools),
+                 formula_.info.bools, dithered_),
         sweep_(loop, tile_elements(loop, streams_, settings),
                cycles_per_element(formula_, compute_), settings) {
     streams_.reserve(sweep_.tile_rows(), sweep_.tile_columns(), scratch_);
-    for (int s = 0; s < loop.outer.streams; ++s) {
+    for (int s = 0; s < std::ssize(problem.outputs) + std::ssize(problem.inputs); ++s) {
       if (const auto bytes = sweep_.prefetch_bytes(s)) streams_.set_prefetch(s, *bytes);
     }
   }
@@ -54,6 +69,7 @@ class MapStep final : public Step {
                          [&](const Operand* operands) {
                            kernel_(operands, joined_ ? 1 : rows,
                                    joined_ ? rows * columns : columns);
+                           if (dithered_ != 0) dither(frame, cursor, operands, rows, columns);
                          });
     });
   }
@@ -66,11 +82,30 @@ class MapStep final : public Step {
   }
 
  private:
+  // Leaves the staged results such that narrowing them is exact.
+  void dither(const Frame& frame, const Cursor& cursor, const Operand* operands, int64_t rows,
+              int64_t columns) const {
+    uint64_t key = 0;
+    std::memcpy(&key, frame.read(key_), sizeof(key));
+    const DitherKernel kernel = dither_kernel(set_);
+    for (int s = 0; dithered_ >> s != 0; ++s) {
+      for (int64_t row = 0; (dithered_ >> s & 1) != 0 && row < rows; ++row) {
+        kernel(reinterpret_cast<float*>(operands[s].data + row * operands[s].row_stride_bytes),
+               columns, key, s,
+               cursor.offset_bytes(positions_) + row * sweep_.rows().strides_bytes[positions_],
+               sweep_.columns().strides_bytes[positions_]);
+      }
+    }
+  }
+
   const Formula& formula_;
   DType compute_;
   InstructionSet set_;
   MapKernel kernel_;
   bool joined_;
+  unsigned dithered_;
+  Place key_;
+  int positions_;  // their stream, if outputs are dithered
   Streams streams_;
   Sweep sweep_;
   ScratchLayout scratch_;

@@ -6,7 +6,7 @@ namespace stridewise::cpu {
 
 Streams::Streams(std::span<const View> outputs, std::span<const View> inputs, DType compute,
                  const Axis& rows, const Axis& columns, InstructionSet set, bool joined,
-                 unsigned bools)
+                 unsigned bools, unsigned widened)
     : outputs_(static_cast<int>(outputs.size())), joined_(joined), kernels_(move_kernels(set)) {
   streams_.reserve(outputs.size() + inputs.size());
   for (int s = 0; s < outputs_ + std::ssize(inputs); ++s) {
@@ -16,6 +16,7 @@ Streams::Streams(std::span<const View> outputs, std::span<const View> inputs, DT
     Stream stream{view.place, view.dtype, down, along, Route::Direct, view.dtype, {}, 0};
     std::optional<Storage> storage =
         (bools >> s & 1) != 0 ? Storage::Bool : storage_of(view.dtype, compute);
+    if ((widened >> s & 1) != 0) storage.reset();
     if ((along == 0 && (!joined || down == 0)) ||
         (!storage && s >= outputs_ && columns.extent == 1)) {
       storage = Storage::Splat;

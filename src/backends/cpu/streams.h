@@ -15,10 +15,11 @@ namespace stridewise::cpu {
 class Streams {
  public:
   // The streams are the outputs, then the inputs. With `joined`, the kernel gets each tile as one
-  // long row. `bools` is the formula's.
+  // long row. `bools` is the formula's. The streams with a bit in `widened` are staged in
+  // `compute`.
   Streams(std::span<const View> outputs, std::span<const View> inputs, DType compute,
           const Axis& rows, const Axis& columns, InstructionSet set, bool joined = false,
-          unsigned bools = 0);
+          unsigned bools = 0, unsigned widened = 0);
 
   // The bytes of scratch that one element of a tile takes. 0 if every operand is used in place.
   int64_t staged_bytes() const;

@@ -18,6 +18,8 @@ constexpr int64_t kLeastTileSide = 12;
 struct Elements {
   const Formula* formula = nullptr;  // null for a copy
   DType compute = DType::U64;
+  // With this, the nest has one more stream: the positions.
+  std::optional<Operand> rounding_key;
   int outputs = 1;
   std::vector<Operand> streams;
   Nest nest;
@@ -113,6 +115,16 @@ int pack_width(const Elements& elements, const Nest& outer, const Axis& columns,
   return static_cast<int>(std::max<int64_t>(width, 1));
 }
 
+void declare_dither(LaunchBuilder& builder, const Elements& elements, const Axis& columns) {
+  const size_t positions = elements.streams.size();
+  builder.define("POSITION", static_cast<int64_t>(positions));
+  builder.number("position_step", columns.strides_bytes[positions]);
+  builder.input("key", *elements.rounding_key, {}, "u64");
+  for (int s = 0; s < elements.outputs; ++s) {
+    if (elements.streams[s].dtype == DType::BF16) builder.add_to_group("dithered", text(s));
+  }
+}
+
 Launch straight_launch(Target& target, const Elements& elements, Nest nest, Axis columns,
                        int64_t alignment_bytes) {
   const std::vector<int> members = members_of(elements, nest, columns);
@@ -141,6 +153,8 @@ Launch straight_launch(Target& target, const Elements& elements, Nest nest, Axis
   builder.nest("nest", nest, flat);
   builder.number("items", nest.count());
   builder.number("columns", columns.extent);
+  builder.define("DITHERS", elements.rounding_key.has_value());
+  if (elements.rounding_key) declare_dither(builder, elements, columns);
   return builder.finish(divide_up(nest.count(), rounds * kThreads));
 }
 
@@ -160,7 +174,7 @@ int tile_side(const Elements& elements, const ElementLoop& loop, const Limits& l
     if (is_turned(elements, loop, s)) turned_bytes += elements.size(s);
     if (elements.in_memory(s)) all_bytes += elements.size(s);
   }
-  if (turned_bytes == 0) return 0;
+  if (turned_bytes == 0 || elements.rounding_key) return 0;
   // The larger tile holds 16 elements of each input in a thread's registers.
   if (turned_bytes <= 4 && all_bytes <= 8 && std::min(loop.rows.extent, loop.columns.extent) > 32)
     return 64;
@@ -258,6 +272,8 @@ StepPointer make_step(const MapProblem& problem, const Settings& /*settings*/, T
   for (const View& view : problem.outputs) views.push_back(&view);
   for (const View& view : problem.inputs) views.push_back(&view);
   Elements elements = elements_of(views);
+  elements.nest = nest_of(problem);
+  if (problem.rounding_key) elements.rounding_key = operand_of(*problem.rounding_key);
   elements.formula = problem.formula;
   elements.compute = problem.compute;
   elements.outputs = static_cast<int>(problem.outputs.size());
