@@ -94,7 +94,8 @@ void Plan::check_overlap(int output, int other, int64_t distance_bytes) const {
   const Layout& written = arguments_[output].layout;
   const Layout& read = arguments_[other].layout;
   const bool in_place = op_.parameters[other].in_place && !op_.parameters[output].written;
-  if (in_place && distance_bytes == 0 && size_of(read.dtype) == size_of(written.dtype)) {
+  if (in_place && distance_bytes == 0 && size_of(read.dtype) == size_of(written.dtype) &&
+      broadcasts_to(read.shape, written.shape)) {
     Layout same = read;
     same.dtype = written.dtype;
     same.expand(written.shape);

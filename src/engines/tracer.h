@@ -142,34 +142,6 @@ Expression expression_of(const std::array<Traced<T>, kCount>& results) {
   return linearise(terms);
 }
 
-// What a row formula sees while it is traced. A value that depends on an input stands for every
-// element of the row.
-template <class T, int kInputs>
-class TracedRow {
- public:
-  using Value = Traced<T>;
-
-  Value scalar(int index) const { return leaf<T>(Primitive::Scalar, index); }
-  Value length() const { return leaf<T>(Primitive::RowLength, 0); }
-  Value max(const auto& function) const { return Recorder<Primitive::RowMax>{}(each(function)); }
-  Value sum(const auto& function) const { return Recorder<Primitive::RowSum>{}(each(function)); }
-  Value sum_and_keep(const auto& function) {
-    kept_ = each(function);
-    return Recorder<Primitive::RowSum>{}(kept_);
-  }
-  void write(const auto& function) { result = expression_of(each(function)); }
-  void write_kept(const auto& function) { result = expression_of(function(kept_)); }
-
-  Expression result;
-
- private:
-  static auto each(const auto& function) {
-    return call_with_inputs<T>(function, std::make_index_sequence<kInputs>{});
-  }
-
-  Value kept_;
-};
-
 template <class F>
 struct MapTracing {
   template <class T>
@@ -177,16 +149,6 @@ struct MapTracing {
     constexpr auto kApply = &F::template apply<Traced<T>>;
     using Inputs = std::make_index_sequence<Arity<std::decay_t<decltype(kApply)>>::kInputs>;
     return {expression_of(call_with_inputs<T>(kApply, Inputs{}))};
-  }
-};
-
-template <class F>
-struct RowsTracing {
-  template <class T>
-  static std::vector<Expression> trace() {
-    TracedRow<T, F::kInputs> row;
-    F::apply(row);
-    return {row.result};
   }
 };
 
@@ -228,8 +190,6 @@ std::vector<Expression> trace_as(DType compute) {
 
 template <class F>
 inline constexpr Formula kMap{F::kInfo, 1, &trace_as<MapTracing, F>};
-template <class F>
-inline constexpr Formula kRows{F::kInfo, 1, &trace_as<RowsTracing, F>};
 template <class F>
 inline constexpr Formula kReduce{F::kInfo, F::kPlanes, &trace_as<ReduceTracing, F>};
 

@@ -1,4 +1,4 @@
-// Rotary position embedding.
+// Rotary position embedding, and its gradient.
 
 #include "engines/check.h"
 #include "engines/elements.h"
@@ -33,7 +33,9 @@ View rows_at_positions(Lowering& lowering, std::string_view name, const View& x,
   return rows.expanded(shape);
 }
 
-void lower_rope(Lowering& lowering) {
+// Rotates `source`, which is like x. To swap the members of each pair, before and after, is to rotate
+// by the opposite angle.
+void rotate(Lowering& lowering, const View& source, bool backward) {
   const View x = lowering.tensor("x", 3);
   const View positions = lowering.tensor("positions");
   require_float("x", x.dtype);
@@ -44,19 +46,31 @@ void lower_rope(Lowering& lowering) {
   expand_to("positions", positions, x.shape.first(x.rank() - 2), "x without its last two axes");
 
   const bool interleaved = lowering.integer("interleaved") != 0;
-  const auto members = [interleaved](View view) {
+  const auto members = [interleaved, backward](View view) {
     const int last = view.rank() - 1;
     const int64_t pairs = view.shape[last] / 2;
     view.split_axis(last, interleaved ? pairs : 2, interleaved ? 2 : pairs);
     const int axis = interleaved ? last + 1 : last;
-    return std::vector<View>{view.at(axis, 0), view.at(axis, 1)};
+    return std::vector<View>{view.at(axis, backward ? 1 : 0), view.at(axis, backward ? 0 : 1)};
   };
   MapProblem problem{&tracer::kMap<tracer::Rotate>, compute_type(x.dtype),
-                     members(lowering.output(x.dtype, x.shape)), members(x)};
+                     members(lowering.output(x.dtype, x.shape)), members(source)};
   for (const std::string_view table : kTables) {
     problem.inputs.push_back(rows_at_positions(lowering, table, x, problem.outputs[0].shape));
   }
   lowering.emit(x, problem);
+}
+
+void lower_rope(Lowering& lowering) { rotate(lowering, lowering.tensor("x"), false); }
+
+void lower_rope_backward(Lowering& lowering) {
+  const View grad = lowering.tensor("grad");
+  const View x = lowering.tensor("x");
+  require_same_dtype("grad", grad.dtype, "x", x.dtype);
+  if (grad.shape != x.shape) {
+    fail(ErrorKind::Value, "grad: expected shape ", x.shape, " (that of x), got ", grad.shape);
+  }
+  rotate(lowering, grad, true);
 }
 
 }  // namespace
@@ -70,6 +84,14 @@ void declare_rope(Registry& registry) {
         flag("interleaved"), out()},
        lower_rope,
        "x=T[2,3,8] positions=int64{0,1} sin=T[16,4] cos=T[16,4]"});
+  registry.push_back(
+      {"rope_backward",
+       "The gradient of rope's x: grad rotated by the opposite angles. The tables count as "
+       "constants, and x gives only its shape and dtype.",
+       {parameter("grad").overwritable(), parameter("x").overwritable(), parameter("positions"),
+        parameter("sin"), parameter("cos"), flag("interleaved"), out()},
+       lower_rope_backward,
+       "grad=T[2,3,8] x=T[2,3,8] positions=int64{0,1} sin=T[16,4] cos=T[16,4]"});
 }
 
 }  // namespace stridewise

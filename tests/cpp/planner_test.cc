@@ -120,13 +120,24 @@ TEST(ReducePlanner, SeparatesKeptAndReducedRuns) {
 
 TEST(RowsPlanner, MergesRowsUnlessADiagonalCountsThem) {
   RowsProblem problem;
-  problem.output = dense({2, 3, 4, 5});
-  problem.inputs = {problem.output};
-  EXPECT_EQ(summary(plan_loop(problem).rows, 3), (Dims{24, 5, 5, 0}));
+  problem.outputs = problem.inputs = {dense({2, 3, 4, 5})};
+  EXPECT_EQ(text(plan_loop(problem).rows), "[24]");
+  EXPECT_EQ(summary(plan_loop(problem).rows.axes[0], 3), (Dims{24, 5, 5, 0}));
   EXPECT_EQ(summary(plan_loop(problem).columns, 3), (Dims{5, 1, 1, 0}));
   problem.diagonal = 1;
-  EXPECT_EQ(summary(plan_loop(problem).rows, 3), (Dims{4, 5, 5, 1}));
-  EXPECT_EQ(text(plan_loop(problem).outer), "[6]");
+  EXPECT_EQ(text(plan_loop(problem).rows), "[6, 4]");
+  EXPECT_EQ(summary(plan_loop(problem).rows.axes[1], 3), (Dims{4, 5, 5, 1}));
+}
+
+TEST(RowsPlanner, BroadcastsTheValuesOfRows) {
+  RowsProblem problem;
+  problem.inputs = {dense({2, 3, 5})};
+  problem.row_outputs = {dense({2, 3})};
+  problem.row_inputs = {dense({3}), dense({2, 1})};
+  const RowsLoop loop = plan_loop(problem);
+  EXPECT_EQ(summary(loop.rows.axes[0], 4), (Dims{2, 15, 3, 0, 1}));
+  EXPECT_EQ(summary(loop.rows.axes[1], 4), (Dims{3, 5, 1, 1, 0}));
+  EXPECT_EQ(summary(loop.columns, 4), (Dims{5, 1, 0, 0, 0}));
 }
 
 TEST(GemmPlanner, FoldsABatchThatSharesItsWeightsIntoTheRows) {

@@ -9,6 +9,7 @@
 
 #include "backends/cpu/kernels/kernels.h"
 #include "core/error.h"
+#include "engines/row_tracer.h"
 #include "ops/formulas.h"
 
 namespace stridewise::tracer {

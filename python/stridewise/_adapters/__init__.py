@@ -1,5 +1,10 @@
 """Operators whose Python form is not their schema. Each calls its namesake in `_operators`."""
 
 from stridewise._adapters.reductions import equal
+from stridewise._adapters.softmaxes import log_softmax, softmax
 
-__all__ = ["equal"]
+__all__ = [
+    "equal",
+    "log_softmax",
+    "softmax",
+]

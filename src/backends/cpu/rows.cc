@@ -1,6 +1,9 @@
 // The rows engine on the CPU.
 
-#include "engines/rows.h"
+#include "backends/cpu/kernels/rows.h"
+
+#include <bit>
+#include <cstring>
 
 #include "backends/cpu/steps.h"
 #include "backends/cpu/streams.h"
@@ -8,102 +11,274 @@
 namespace stridewise::cpu {
 namespace {
 
-constexpr int kMaxScalars = 8;
-
 // Whether to take a row in each lane: for short rows, and for longer ones if that spares a
 // transposition.
-bool suits_lanes(const RowsLoop& loop, DType input) {
-  const bool crosswise = loop.rows.strides_bytes[1] == size_of(input);
-  return loop.rows.extent >= 24 && loop.columns.extent <= (crosswise ? 256 : 48);
+bool suits_lanes(const RowsProblem& problem, const RowsLoop& loop) {
+  const Axis& rows = loop.rows.axes.back();
+  const bool crosswise = rows.strides_bytes[loop.first_input] == size_of(problem.inputs[0].dtype);
+  return !problem.diagonal && problem.formula->shape.totals == 0 && rows.extent >= 24 &&
+         loop.columns.extent > 0 && loop.columns.extent <= (crosswise ? 256 : 48);
 }
+
+template <class T>
+void add_to(std::byte* sums, const std::byte* terms, int64_t bytes) {
+  auto* to = reinterpret_cast<T*>(sums);
+  const auto* from = reinterpret_cast<const T*>(terms);
+  for (size_t i = 0; i < bytes / sizeof(T); ++i) to[i] += from[i];
+}
+
+// Sums over all rows. The kernel adds up a group of rows, and the groups merge as a perfect binary
+// tree. A task is a subtree, so its size may follow the number of threads.
+class Totals {
+ public:
+  Totals(const RowsProblem& problem, int64_t rows, const Settings& settings)
+      : views_(problem.totals),
+        compute_(problem.compute),
+        columns_(problem.inputs[0].shape[-1]),
+        // An odd number of blocks, so that the totals of a column do not share a cache set.
+        stride_bytes_((divide_up(columns_ * size_of(compute_), kBlockBytes) | 1) * kBlockBytes),
+        group_rows_(std::clamp<int64_t>(rows / 4, 8, 32)),
+        task_groups_(std::bit_floor<uint64_t>(rows / (group_rows_ * 8 * settings.threads) | 1)) {}
+
+  bool empty() const { return views_.empty(); }
+  int64_t group_rows() const { return group_rows_; }
+  int64_t task_rows() const { return group_rows_ * static_cast<int64_t>(task_groups_); }
+  // Of one sum of some rows, and of those that wait for their neighbours within a task.
+  int64_t sum_bytes() const { return std::ssize(views_) * stride_bytes_; }
+  int64_t pending_bytes() const { return std::countr_zero(task_groups_) * sum_bytes(); }
+
+  // Sums the rows [first, end) into `sum`, calling add_rows(first, end, arrays) for each group.
+  void sum_task(int64_t first, int64_t end, std::byte* sum, std::byte* pending,
+                const auto& add_rows) const {
+    const auto level = [&](int i) { return i == 0 ? sum : pending + (i - 1) * sum_bytes(); };
+    int depth = 0;
+    for (int64_t group = 0; first < end; first += group_rows_, ++group, ++depth) {
+      std::memset(level(depth), 0, sum_bytes());
+      add_rows(first, std::min(first + group_rows_, end),
+               Arrays{level(depth), stride_bytes_, static_cast<int>(views_.size())});
+      for (int64_t carry = group; (carry & 1) != 0; carry >>= 1, --depth) {
+        add(level(depth - 1), level(depth), sum_bytes());
+      }
+    }
+    while (--depth > 0) add(level(depth - 1), level(depth), sum_bytes());
+  }
+
+  // Merges the tasks' sums, and writes the results.
+  void finish(const Frame& frame, std::byte* sums, int64_t tasks, int threads,
+              const MoveKernels& kernels) const {
+    constexpr int64_t kChunkColumns = 1024;
+    const int64_t size = size_of(compute_);
+    const int64_t chunks = divide_up(columns_, kChunkColumns);
+    const int64_t jobs = chunks * std::ssize(views_);
+    const auto merge = [&](int64_t begin, int64_t end, int /*thread*/) {
+      for (int64_t job = begin; job < end; ++job) {
+        const int64_t first = job % chunks * kChunkColumns;
+        const int64_t width = std::min(kChunkColumns, columns_ - first);
+        std::byte* chunk = sums + job / chunks * stride_bytes_ + first * size;
+        for (int64_t distance = 1; distance < tasks; distance *= 2) {
+          for (int64_t task = 0; task + distance < tasks; task += 2 * distance) {
+            add(chunk + task * sum_bytes(), chunk + (task + distance) * sum_bytes(), width * size);
+          }
+        }
+        const View& view = views_[job / chunks];
+        const Tile result{frame.write(view.place), view.dtype, 0, view.strides_bytes[0]};
+        move_tile(kernels, result.at(0, first), dense_tile(chunk, compute_, width), 1, width);
+      }
+    };
+    parallel_for(jobs > 1 ? threads : 1, jobs, Schedule::Even, merge);
+  }
+
+ private:
+  void add(std::byte* sums, const std::byte* terms, int64_t bytes) const {
+    (compute_ == DType::F64 ? add_to<double> : add_to<float>)(sums, terms, bytes);
+  }
+
+  std::vector<View> views_;
+  DType compute_;
+  int64_t columns_;
+  int64_t stride_bytes_;
+  int64_t group_rows_;
+  uint64_t task_groups_;
+};
+
+// An operand with a value for each row. A tile's values pass through scratch memory.
+struct RowValues {
+  Place place;
+  DType dtype;
+  int stream;
+  int64_t scratch_offset;
+};
 
 class RowsStep final : public Step {
  public:
   RowsStep(const RowsProblem& problem, const Settings& settings)
       : formula_(*problem.formula),
         compute_(problem.compute),
-        scalars_(problem.scalars),
         diagonal_(problem.diagonal),
         set_(instruction_set_of(settings)),
         kernel_(rows_kernel(set_, formula_, compute_)),
+        moves_(move_kernels(set_)),
         loop_(plan_loop(problem)),
-        across_(!diagonal_ && suits_lanes(loop_, problem.inputs[0].dtype)),
-        streams_({&problem.output, 1}, problem.inputs, compute_,
-                 across_ ? loop_.columns : loop_.rows, across_ ? loop_.rows : loop_.columns, set_),
-        tiles_(loop_.outer) {
+        across_(suits_lanes(problem, loop_)),
+        streams_(problem.outputs, problem.inputs, compute_, across_ ? loop_.columns : row_axis(),
+                 across_ ? row_axis() : loop_.columns, set_),
+        totals_(problem, loop_.rows.count(), settings),
+        tile_rows_(choose_tile_rows()),
+        task_rows_(totals_.empty() ? tile_rows_ : totals_.task_rows()),
+        tasks_(divide_up(loop_.rows.count(), task_rows_)),
+        threads_(threads_for(settings, tasks_, static_cast<double>(problem.inputs[0].count()))) {
     const int64_t columns = loop_.columns.extent;
-    tile_rows_ = std::max<int64_t>(1, 8192 / columns);
-    if (across_) {
-      tile_rows_ = round_up(divide_up(tile_rows_, 4), kBlockBytes / size_of(compute_));
-    } else if (const int64_t bytes = streams_.staged_bytes(); bytes > 0) {
-      // Rows that run across memory are staged many at a time, so as to use whole cache lines.
-      tile_rows_ = std::clamp<int64_t>((16 << 20) / (bytes * columns), 1, round_up(tile_rows_, 32));
-    }
-    tile_rows_ = std::min(tile_rows_, loop_.rows.extent);
-    tiles_.axes.push_back(loop_.rows.in_steps_of(tile_rows_));
-    threads_ = threads_for(settings, tiles_.count(), static_cast<double>(problem.output.count()));
     if (across_) {
       streams_.reserve(columns, tile_rows_, scratch_);
-      kept_ = scratch_.reserve(2 * columns * kBlockBytes);
+      kept_ = scratch_.reserve((1 + kMaxRowFolds) * columns * kBlockBytes);
     } else {
       streams_.reserve(tile_rows_, columns, scratch_);
-      if (kernel_.keeps) kept_ = scratch_.reserve(columns * size_of(compute_) + kBlockBytes);
+      if (formula_.shape.keeps) kept_ = scratch_.reserve(columns * size_of(compute_) + kBlockBytes);
     }
+    pending_totals_ = scratch_.reserve(totals_.pending_bytes());
+    plan_row_values(problem);
   }
 
   void run(const Frame& frame) const override {
-    double scalars[kMaxScalars];
-    for (size_t i = 0; i < scalars_.size(); ++i) scalars[i] = frame.real(scalars_[i]);
-    const int64_t columns = loop_.columns.extent;
-    const int row_index = tiles_.streams - 1;
+    std::byte* const sums = frame.scratch + threads_ * scratch_.bytes();
     const Schedule schedule = diagonal_ ? Schedule::Queued : Schedule::Even;
-    parallel_for(threads_, tiles_.count(), schedule, [&](int64_t begin, int64_t end, int thread) {
+    parallel_for(threads_, tasks_, schedule, [&](int64_t begin, int64_t end, int thread) {
       std::byte* scratch = frame.scratch + thread * scratch_.bytes();
-      Cursor cursor(tiles_, begin);
-      for (int64_t task = begin; task < end; ++task, cursor.advance()) {
-        const int64_t rows =
-            std::min(tile_rows_, loop_.rows.extent - cursor.index(-1) * tile_rows_);
-        const int64_t visible =
-            diagonal_ ? cursor.offset_bytes(row_index) + *diagonal_ + 1 : columns;
-        const auto run_kernel = [&](const Operand* operands) {
-          (across_ ? kernel_.across
-                   : kernel_.along)({operands, scalars, rows, columns, visible,
-                                     loop_.rows.strides_bytes[row_index], scratch + kept_});
-        };
-        streams_.with_tile(frame, cursor, across_ ? columns : rows, across_ ? rows : columns,
-                           scratch, run_kernel);
+      const auto row_of = [&](int64_t task) {
+        return std::min(task * task_rows_, loop_.rows.count());
+      };
+      const auto run_rows = [&](int64_t first, int64_t last, const Arrays& totals) {
+        while (first < last) first += run_tile(frame, first, last - first, totals, scratch);
+      };
+      if (totals_.empty()) return run_rows(row_of(begin), row_of(end), {});
+      for (int64_t task = begin; task < end; ++task) {
+        totals_.sum_task(row_of(task), row_of(task + 1), sums + task * totals_.sum_bytes(),
+                         scratch + pending_totals_, run_rows);
       }
     });
+    if (!totals_.empty()) totals_.finish(frame, sums, tasks_, threads_, moves_);
   }
 
-  int64_t scratch_bytes() const override { return threads_ * scratch_.bytes(); }
+  int64_t scratch_bytes() const override {
+    return threads_ * scratch_.bytes() + tasks_ * totals_.sum_bytes();
+  }
 
   std::string explain() const override {
-    Nest rows = loop_.outer;
-    rows.axes.push_back(loop_.rows);
     return text("rows of ", formula_.info.name, " in ", compute_, streams_.explain(),
-                "\n  merged axes ", rows, " of rows of ", loop_.columns.extent,
+                "\n  merged axes ", loop_.rows, " of rows of ", loop_.columns.extent,
                 diagonal_ ? text(", cut at diagonal ", *diagonal_) : "", "; tiles of ", tile_rows_,
                 across_ ? " rows, one in each lane" : " rows",
-                describe_work(set_, tiles_.count(), threads_),
+                totals_.empty() ? "" : text("; totals by groups of ", totals_.group_rows(), " rows"),
+                describe_work(set_, tasks_, threads_),
                 "\n  formula: ", formula_.trace(compute_)[0]);
   }
 
  private:
-  const Formula& formula_;
+  const Axis& row_axis() const { return loop_.rows.axes.back(); }
+
+  int64_t choose_tile_rows() const {
+    const int64_t columns = std::max<int64_t>(1, loop_.columns.extent);
+    int64_t rows = std::max<int64_t>(1, 8192 / columns);
+    if (across_) {
+      rows = round_up(divide_up(rows, 4), kBlockBytes / size_of(compute_));
+    } else if (const int64_t bytes = streams_.staged_bytes(); bytes > 0) {
+      // Rows that run across memory are staged many at a time, so as to use whole cache lines.
+      rows = std::clamp<int64_t>((16 << 20) / (bytes * columns), 1, round_up(rows, 32));
+    }
+    return std::min(rows, row_axis().extent);
+  }
+
+  void plan_row_values(const RowsProblem& problem) {
+    const int64_t bytes = round_up(tile_rows_ * size_of(DType::I64), kBlockBytes);
+    row_output_offset_ = scratch_.reserve(formula_.shape.row_outputs * bytes);
+    row_output_stride_bytes_ = bytes;
+    for (int i = 0; i < std::ssize(problem.row_outputs); ++i) {
+      const View& view = problem.row_outputs[i];
+      row_outputs_.push_back(
+          {view.place, view.dtype, loop_.first_row_output + i, row_output_offset_ + i * bytes});
+    }
+    const auto staged = [&](const View& view, int stream) {
+      return RowValues{view.place, view.dtype, stream, scratch_.reserve(bytes)};
+    };
+    for (int i = 0; i < std::ssize(problem.row_inputs); ++i) {
+      row_inputs_.push_back(staged(problem.row_inputs[i], loop_.first_row_input + i));
+    }
+    if (problem.origin) origin_ = staged(*problem.origin, loop_.origin);
+  }
+
+  Operand stage(const RowValues& values, DType dtype, const Frame& frame, const Cursor& cursor,
+                int64_t rows, std::byte* scratch) const {
+    const int64_t step = row_axis().strides_bytes[values.stream];
+    std::byte* const data = scratch + values.scratch_offset;
+    move_tile(moves_, dense_tile(data, dtype, rows),
+              {frame.read(values.place) + cursor.offset_bytes(values.stream), values.dtype, 0, step},
+              1, step == 0 ? 1 : rows);
+    return {data, step == 0 ? 0 : size_of(dtype), 0, step == 0 ? Storage::Splat : Storage::Native};
+  }
+
+  // Runs up to `most` rows from `first`, and returns how many.
+  int64_t run_tile(const Frame& frame, int64_t first, int64_t most, const Arrays& totals,
+                   std::byte* scratch) const {
+    const Cursor cursor(loop_.rows, first);
+    const int64_t rows = std::min({most, tile_rows_, row_axis().extent - cursor.index(-1)});
+    const int64_t columns = loop_.columns.extent;
+    Operand row_inputs[kMaxStreams];
+    for (size_t i = 0; i < row_inputs_.size(); ++i) {
+      row_inputs[i] = stage(row_inputs_[i], compute_, frame, cursor, rows, scratch);
+    }
+    std::byte zero[sizeof(int64_t)] = {};
+    const Operand origins =
+        origin_ ? stage(*origin_, across_ ? compute_ : DType::I64, frame, cursor, rows, scratch)
+                : Operand{zero, 0, 0, Storage::Splat};
+    const auto run_kernel = [&](const Operand* operands) {
+      (across_ ? kernel_.across : kernel_.along)(
+          {.outputs = operands,
+           .output_count = loop_.first_input,
+           .inputs = operands + loop_.first_input,
+           .row_inputs = row_inputs,
+           .origins = origins,
+           .row_outputs = {scratch + row_output_offset_, row_output_stride_bytes_},
+           .totals = totals,
+           .rows = rows,
+           .columns = columns,
+           .visible = diagonal_ ? cursor.offset_bytes(loop_.row_index) + *diagonal_ + 1 : columns,
+           .visible_step = row_axis().strides_bytes[loop_.row_index],
+           .kept = scratch + kept_});
+    };
+    streams_.with_tile(frame, cursor, across_ ? columns : rows, across_ ? rows : columns, scratch,
+                       run_kernel);
+    for (const RowValues& values : row_outputs_) {
+      move_tile(moves_,
+                {frame.write(values.place) + cursor.offset_bytes(values.stream), values.dtype, 0,
+                 row_axis().strides_bytes[values.stream]},
+                dense_tile(scratch + values.scratch_offset, compute_, rows), 1, rows);
+    }
+    return rows;
+  }
+
+  const RowFormula& formula_;
   DType compute_;
-  std::vector<Place> scalars_;
   std::optional<int64_t> diagonal_;
   InstructionSet set_;
   RowsKernel kernel_;
+  const MoveKernels& moves_;
   RowsLoop loop_;
   bool across_;
   Streams streams_;
-  Nest tiles_;
+  Totals totals_;
   int64_t tile_rows_;
+  int64_t task_rows_;
+  int64_t tasks_;
   int threads_;
+  std::vector<RowValues> row_inputs_;
+  std::vector<RowValues> row_outputs_;
+  std::optional<RowValues> origin_;
+  // A thread's scratch, and its parts. The tasks' totals follow the last thread's.
   ScratchLayout scratch_;
   int64_t kept_ = 0;
+  int64_t pending_totals_ = 0;
+  int64_t row_output_offset_ = 0;
+  int64_t row_output_stride_bytes_ = 0;
 };
 
 }  // namespace

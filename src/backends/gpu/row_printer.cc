@@ -16,24 +16,25 @@ bool is_fold(const Node& node) {
 // does not, and is computed once.
 class RowPrinter {
  public:
-  RowPrinter(const Expression& expression, const std::vector<bool>& numbers)
-      : expression_(expression), kept_in_(expression.nodes.size(), -1) {
+  RowPrinter(const Expression& expression, const RowOperands& operands)
+      : expression_(expression), operands_(operands), kept_in_(expression.nodes.size(), -1) {
     for (const Node& node : expression.nodes) {
-      bool varies = node.primitive == Primitive::Input && !numbers[node.integer];
+      bool varies = node.primitive == Primitive::Input &&
+                    (is_position(node) || !operands.numbers[node.integer]);
       for (const int operand : node.operands) varies = varies || varies_[operand];
       varies_.push_back(varies && !is_fold(node));
     }
   }
 
-  void read_fold(int index, int number) {
-    declare(index, text("item < p.items ? READ(fold", number, ", item * T_SIZE) : 0"));
+  void read_fold(int index) {
+    declare(index, text("exists ? READ(fold", index, ", row * T_SIZE) : 0"));
   }
 
   void fold(int index) {
     const Node& node = expression_.nodes[index];
     const bool sums = node.primitive == Primitive::RowSum;
     const int term = node.operands[0];
-    const std::string body = loop_body(term);
+    const std::string body = loop_body({term});
     append(source, "  T terms", index, "[TERMS];\n  UNROLL for (int i = 0; i < TERMS; ++i) terms",
            index, sums ? "[i] = 0;\n" : "[i] = -T_INFINITY;\n", "  EACH_ELEMENT {\n", body,
            "    if (IN_ROW) terms", index, "[r * RUN + i] = v", term, ";\n  }\n");
@@ -42,28 +43,65 @@ class RowPrinter {
     if (!expression_.nodes[term].operands.empty()) kept_in_[term] = index;
   }
 
-  void write() {
-    const int result = expression_.results[0];
-    const std::string body = loop_body(result);
-    append(source, "  u32 output[ROUNDS][output_WORDS] = {{0}};\n  EACH_ELEMENT {\n", body,
-           "    SET(output, output[r], i, IN_ROW ? v", result,
-           " : 0);\n  }\n  STORE_LEAF(output);\n");
+  void write_partial(int index) {
+    append(source, "  if (leaf_in_block == 0 && exists) WRITE(partial", index,
+           ", (piece * p.rows + row) * T_SIZE, v", index, ");\n");
+  }
+
+  void write_elements() {
+    const RowShape& wanted = operands_.wanted;
+    std::vector<int> results;
+    std::string uses;
+    std::string stores;
+    for (int i = 0; i < wanted.outputs; ++i) {
+      results.push_back(expression_.results[i]);
+      append(source, "  u32 out", i, "[ROUNDS][out", i, "_WORDS] = {{0}};\n");
+      append(uses, "    SET(out", i, ", out", i, "[r], i, IN_ROW ? v", results.back(), " : 0);\n");
+      append(stores, "  STORE_LEAF(out", i, ");\n");
+    }
+    for (int i = 0; i < wanted.totals; ++i) {
+      results.push_back(expression_.results[operands_.formula.outputs + i]);
+      append(uses, "    ADD_TO(total", i, ", v", results.back(), ");\n");
+    }
+    if (results.empty()) return;
+    const std::string body = loop_body(results);
+    append(source, "  EACH_ELEMENT {\n", body, uses, "  }\n", stores);
+  }
+
+  void write_row_outputs() {
+    for (int i = 0; i < operands_.wanted.row_outputs; ++i) {
+      const int result = expression_.results[operands_.formula.outputs + operands_.formula.totals + i];
+      loop_body({result});
+      append(source, "  if (leaf == 0 && exists) WRITE(row_out", i, ", at[row_out", i,
+             "_STREAM], v", result, ");\n");
+    }
   }
 
   std::string source;
 
  private:
+  bool is_position(const Node& input) const { return input.integer == operands_.formula.inputs; }
+
   void declare(int index, const std::string& value) {
     append(source, "  ", print_node(expression_, index, value));
     declared_.insert(index);
   }
 
   // Returns the statements for one element. What they need beforehand goes to `source`.
-  std::string loop_body(int result) {
+  std::string loop_body(const std::vector<int>& results) {
     std::string body;
     std::set<int> in_body;
-    visit(result, body, in_body);
+    for (const int result : results) visit(result, body, in_body);
     return body;
+  }
+
+  std::string input(int index) {
+    const Node& node = expression_.nodes[index];
+    if (is_position(node)) return "POSITION";
+    const std::string name = text("in", node.integer);
+    if (!varies_[index]) return "p." + name;
+    if (loaded_.insert(index).second) append(source, "  LOAD_LEAF(", name, ");\n");
+    return text("VALUE(", name, ", ", name, "[r], i)");
   }
 
   void visit(int index, std::string& body, std::set<int>& in_body) {
@@ -73,12 +111,10 @@ class RowPrinter {
     if (kept_in_[index] >= 0) {
       value = text("terms", kept_in_[index], "[r * RUN + i]");
     } else if (node.primitive == Primitive::Input) {
-      const std::string name = text("in", node.integer);
-      value = varies_[index] ? text("VALUE(", name, ", ", name, "[r], i)") : "p." + name;
-      if (varies_[index] && loaded_.insert(index).second)
-        append(source, "  LOAD_LEAF(", name, ");\n");
+      value = input(index);
     } else if (node.primitive == Primitive::Scalar) {
-      value = text("p.scalar", node.integer);
+      value = operands_.row_numbers[node.integer] ? text("p.row_in", node.integer)
+                                                  : text("OF_ROW(row_in", node.integer, ")");
     } else if (node.primitive == Primitive::RowLength) {
       value = "(T)length";
     } else {
@@ -89,6 +125,7 @@ class RowPrinter {
   }
 
   const Expression& expression_;
+  const RowOperands& operands_;
   std::vector<bool> varies_;
   std::vector<int> kept_in_;  // the fold whose terms are this node's values
   std::set<int> declared_;
@@ -97,30 +134,39 @@ class RowPrinter {
 
 }  // namespace
 
-std::vector<int> folds_of(const Expression& expression) {
-  std::vector<int> folds;
-  for (int index = 0; index < std::ssize(expression.nodes); ++index) {
-    if (is_fold(expression.nodes[index])) folds.push_back(index);
+std::vector<std::vector<int>> phases_of(const Expression& expression) {
+  std::vector<std::vector<int>> phases;
+  std::vector<size_t> needed;  // how many phases each node waits for
+  for (const Node& node : expression.nodes) {
+    size_t count = 0;
+    for (const int operand : node.operands) count = std::max(count, needed[operand]);
+    if (is_fold(node)) {
+      if (count == phases.size()) phases.emplace_back();
+      phases[count++].push_back(static_cast<int>(needed.size()));
+    }
+    needed.push_back(count);
   }
-  return folds;
+  return phases;
 }
 
-std::string print_row_formula(const Expression& expression, const std::vector<bool>& numbers,
+std::string print_row_formula(const Expression& expression, const RowOperands& operands,
                               std::optional<int> phase) {
-  RowPrinter printer(expression, numbers);
-  const std::vector<int> folds = folds_of(expression);
-  for (int number = 0; number < std::ssize(folds); ++number) {
-    if (phase > number) {
-      printer.read_fold(folds[number], number);
-      continue;
+  RowPrinter printer(expression, operands);
+  const std::vector<std::vector<int>> phases = phases_of(expression);
+  for (int number = 0; number < std::ssize(phases); ++number) {
+    for (const int fold : phases[number]) {
+      if (phase > number) {
+        printer.read_fold(fold);
+      } else {
+        printer.fold(fold);
+      }
     }
-    printer.fold(folds[number]);
-    if (!phase) continue;
-    return text(printer.source, "  if (leaf_in_block == 0 && item < p.items) {\n",
-                "    WRITE(partial, (piece * p.items + item) * T_SIZE, v", folds[number],
-                ");\n  }\n");
+    if (phase != number) continue;
+    for (const int fold : phases[number]) printer.write_partial(fold);
+    return printer.source;
   }
-  printer.write();
+  printer.write_elements();
+  printer.write_row_outputs();
   return printer.source;
 }
 

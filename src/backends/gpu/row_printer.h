@@ -6,16 +6,26 @@
 #include <vector>
 
 #include "engines/expression.h"
+#include "engines/rows.h"
 
 namespace stridewise::gpu {
 
-// The RowSum and RowMax nodes, in order.
-std::vector<int> folds_of(const Expression& expression);
+// The RowSum and RowMax nodes. Those of a phase need only the phases before it.
+std::vector<std::vector<int>> phases_of(const Expression& expression);
 
-// `numbers` marks the inputs that are one number. Without `phase`, the whole formula. With it, one
-// fold, whose partial result goes to `partial`, or after those the writing; earlier folds are then
-// read from `fold0`, `fold1` and so on.
-std::string print_row_formula(const Expression& expression, const std::vector<bool>& numbers,
+// What a kernel's source depends on, beside its formula.
+struct RowOperands {
+  RowShape formula;
+  RowShape wanted;
+  // The inputs, and the row inputs, that are one number.
+  std::vector<bool> numbers = {};
+  std::vector<bool> row_numbers = {};
+};
+
+// Without `phase`, the whole formula. With it, the folds of that phase, or after the last phase the
+// writing. The partial results of node n then go to `partial<n>`, and an earlier node n is read from
+// `fold<n>`.
+std::string print_row_formula(const Expression& expression, const RowOperands& operands,
                               std::optional<int> phase);
 
 }  // namespace stridewise::gpu

@@ -33,110 +33,198 @@ Fold joining(Primitive primitive, DType compute) {
   return {sums ? "row_sum" : "row_max", compute, 1, trace};
 }
 
+// The rows that a thread adds up for a total. More leave fewer partial sums, and fewer blocks.
+int64_t turns_for(int64_t rows) { return std::min(rows, std::clamp<int64_t>(rows / 256, 8, 32)); }
+
 class RowsPlanner {
  public:
   RowsPlanner(const RowsProblem& problem, Target& target)
       : problem_(problem),
         target_(target),
         loop_(plan_loop(problem)),
-        run_(run_of(problem.output.dtype)),
-        leaves_(divide_up(loop_.columns.extent, run_), true) {
-    loop_.outer.axes.push_back(loop_.rows);
-  }
+        rows_(loop_.rows.count()),
+        turns_(problem.totals.empty() ? 1 : turns_for(rows_)),
+        groups_(divide_up(rows_, turns_)),
+        run_(run_of((problem.outputs.empty() ? problem.inputs : problem.outputs)[0].dtype)),
+        leaves_(divide_up(loop_.columns.extent, run_), true),
+        total_columns_(round_up(loop_.columns.extent, run_)) {}
 
   StepPointer plan() {
-    auto step = std::make_unique<Launches>();
-    const int64_t rows = loop_.outer.count();
-    const int64_t row_step = std::abs(stride_bits(loop_.rows, 1));
-    const bool across = row_step != 0 && row_step < std::abs(stride_bits(loop_.columns, 1));
+    const int64_t row_step = std::abs(stride_bits(loop_.rows.axes.back(), loop_.first_input));
+    const bool across = turns_ == 1 && row_step != 0 &&
+                        row_step < std::abs(stride_bits(loop_.columns, loop_.first_input));
     const int64_t side_by_side = across ? kSectorBytes / size_of(problem_.inputs[0].dtype) : 1;
     int threads = kThreads;
-    if (Spread(rows, leaves_.count, side_by_side).pieces > 1) {
+    if (Spread(groups_, leaves_.count, side_by_side).pieces > 1) {
       threads = std::min(kMostThreads, target_.device.limits().block_threads);
     }
-    const Spread whole(rows, leaves_.count, side_by_side, threads);
-    step->summary = text("rows of ", problem_.formula->info.name, " in ", problem_.compute,
-                         "\n  merged axes ", loop_.outer, ", rows of ", loop_.columns.extent,
-                         across ? ", threads across the rows" : "",
-                         whole.pieces == 1 ? ", held in registers" : ", split among blocks");
-    if (whole.pieces == 1) {
-      step->sequence.push_back({launch(whole, threads, std::nullopt, {}, {})});
-    } else {
-      add_phases(*step, Spread(rows, leaves_.count, across ? 32 : 1));
+    const Spread whole(groups_, leaves_.count, side_by_side, threads);
+    step_->summary =
+        text("rows of ", problem_.formula->info.name, " in ", problem_.compute, "\n  merged axes ",
+             loop_.rows, ", rows of ", loop_.columns.extent,
+             across ? ", threads across the rows" : "",
+             whole.pieces == 1 ? ", held in registers" : ", split among blocks",
+             problem_.totals.empty() ? "" : text("; totals by groups of ", turns_, " rows"));
+    for (size_t i = 0; i < problem_.totals.size(); ++i) {
+      group_totals_.push_back(scratch(groups_ * total_columns_));
     }
-    return step;
+    if (whole.pieces == 1) {
+      add_writing(whole, threads, std::nullopt);
+    } else {
+      add_phases(across ? 32 : 1);
+    }
+    for (size_t i = 0; i < problem_.totals.size(); ++i) {
+      const View& total = problem_.totals[i];
+      join(Primitive::RowSum, group_totals_[i], groups_, total_columns_, operand_of(total),
+           {total.shape[0], {0, total.strides_bytes[0]}});
+    }
+    return std::move(step_);
   }
 
  private:
-  void add_phases(Launches& step, const Spread& spread) {
-    const DType compute = problem_.compute;
-    const int64_t size = size_of(compute);
-    const Expression expression = problem_.formula->trace(compute)[0];
-    const Operand partial =
-        take_scratch(step.kernel_scratch_bytes, compute, spread.items * spread.pieces);
-    std::vector<Operand> folds;
-    for (const int node : folds_of(expression)) {
-      step.sequence.push_back({launch(spread, kThreads, std::ssize(folds), folds, partial)});
-      folds.push_back(take_scratch(step.kernel_scratch_bytes, compute, spread.items));
-      add_passes(step, target_,
-                 {joining(expression.nodes[node].primitive, compute),
-                  {partial},
-                  true,
-                  {folds.back()},
-                  {2, {Axis{spread.items, {size, size}}}},
-                  {2, {Axis{spread.pieces, {spread.items * size}}}}});
-    }
-    step.sequence.push_back({launch(spread, kThreads, std::ssize(folds), folds, partial)});
+  Operand scratch(int64_t count) {
+    return take_scratch(step_->kernel_scratch_bytes, problem_.compute, count);
   }
 
-  Access access(LaunchBuilder& builder, const std::string& name, int stream) const {
+  // Folds `count` lists of partial results, `stride` values apart. Stream 1 of `results` is `output`.
+  void join(Primitive primitive, const Operand& lists, int64_t count, int64_t stride,
+            const Operand& output, Axis results) {
+    const int64_t size = size_of(problem_.compute);
+    results.strides_bytes[0] = size;
+    add_passes(*step_, target_,
+               {joining(primitive, problem_.compute),
+                {lists},
+                true,
+                {output},
+                {2, {results}},
+                {2, {Axis{count, {stride * size}}}}});
+  }
+
+  void add_phases(int64_t side_by_side) {
+    const Expression expression = problem_.formula->trace(problem_.compute)[0];
+    const Spread spread(rows_, leaves_.count, side_by_side);
+    int phase = 0;
+    for (const std::vector<int>& nodes : phases_of(expression)) {
+      LaunchBuilder builder = begin_launch(spread, kThreads, phase++, 0);
+      std::vector<Operand> partials;
+      for (const int node : nodes) {
+        partials.push_back(scratch(rows_ * spread.pieces));
+        builder.output(text("partial", node), partials.back(), {});
+      }
+      step_->sequence.push_back({builder.finish(spread.blocks())});
+      for (size_t i = 0; i < nodes.size(); ++i) {
+        folds_.emplace_back(nodes[i], scratch(rows_));
+        join(expression.nodes[nodes[i]].primitive, partials[i], spread.pieces, rows_,
+             folds_.back().second, {rows_, {0, size_of(problem_.compute)}});
+      }
+    }
+    const bool sees_elements = !problem_.outputs.empty() || !problem_.totals.empty();
+    add_writing(Spread(groups_, sees_elements ? leaves_.count : 1, side_by_side), kThreads, phase);
+  }
+
+  void add_writing(const Spread& spread, int threads, std::optional<int> phase) {
+    const int64_t size = size_of(problem_.compute);
+    LaunchBuilder builder = begin_launch(spread, threads, phase, std::ssize(group_totals_));
+    for (int i = 0; i < std::ssize(problem_.outputs); ++i) {
+      const std::string name = "out" + std::to_string(i);
+      builder.output(name, operand_of(problem_.outputs[i]), access(builder, name, i));
+    }
+    for (int i = 0; i < std::ssize(problem_.row_outputs); ++i) {
+      const std::string name = "row_out" + std::to_string(i);
+      builder.output(name, operand_of(problem_.row_outputs[i]),
+                     row_access(builder, name, loop_.first_row_output + i));
+    }
+    for (size_t i = 0; i < group_totals_.size(); ++i) {
+      const std::string name = "total" + std::to_string(i);
+      builder.add_to_group("total", name);
+      builder.output(name, group_totals_[i], {run_, size, total_columns_ * size, total_columns_});
+    }
+    builder.number("total_stride", total_columns_ * size);
+    step_->sequence.push_back({builder.finish(spread.blocks())});
+  }
+
+  Access row_access(LaunchBuilder& builder, const std::string& name, int stream) const {
     builder.define(name + "_STREAM", stream);
-    return {run_, stride_bits(loop_.columns, stream), stride_bits(loop_.outer, stream),
+    return {1, 0, stride_bits(loop_.rows, stream)};
+  }
+  Access access(LaunchBuilder& builder, const std::string& name, int stream) const {
+    return {run_, stride_bits(loop_.columns, stream), row_access(builder, name, stream).stride_bits,
             loop_.columns.extent};
   }
 
-  Launch launch(const Spread& spread, int threads, std::optional<int> phase,
-                const std::vector<Operand>& folds, const Operand& partial) const {
-    const DType compute = problem_.compute;
-    LaunchBuilder builder(target_, "rows", compute, threads);
+  RowOperands declare_inputs(LaunchBuilder& builder) const {
+    const auto count = [](const std::vector<View>& views) { return static_cast<int>(views.size()); };
+    RowOperands operands{problem_.formula->shape,
+                         {.outputs = count(problem_.outputs),
+                          .row_outputs = count(problem_.row_outputs),
+                          .totals = count(problem_.totals)}};
+    const auto declare = [&](const std::string& name, const View& view, int stream) {
+      if (is_number(view.place)) {
+        builder.scalar(name, problem_.compute, view.place);
+        return true;
+      }
+      builder.input(name, operand_of(view),
+                    stream < loop_.first_row_output ? access(builder, name, stream)
+                                                    : row_access(builder, name, stream));
+      return false;
+    };
+    for (int i = 0; i < count(problem_.inputs); ++i) {
+      operands.numbers.push_back(
+          declare("in" + std::to_string(i), problem_.inputs[i], loop_.first_input + i));
+    }
+    for (int i = 0; i < count(problem_.row_inputs); ++i) {
+      operands.row_numbers.push_back(
+          declare("row_in" + std::to_string(i), problem_.row_inputs[i], loop_.first_row_input + i));
+    }
+    if (!problem_.origin) {
+      builder.define("ORIGIN", 0);
+    } else if (is_number(problem_.origin->place)) {
+      builder.define("ORIGIN", "p.origins");
+      builder.scalar("origins", DType::I64, problem_.origin->place);
+    } else {
+      builder.define("ORIGIN", "OF_ROW(origins)");
+      builder.input("origins", operand_of(*problem_.origin),
+                    row_access(builder, "origins", loop_.origin), "i64");
+    }
+    for (const auto& [node, fold] : folds_) builder.input(text("fold", node), fold, {});
+    return operands;
+  }
+
+  // Declares all but what the kernel writes.
+  LaunchBuilder begin_launch(const Spread& spread, int threads, std::optional<int> phase,
+                             int64_t totals) const {
+    LaunchBuilder builder(target_, "rows", problem_.compute, threads);
     leaves_.declare(builder);
     spread.declare(builder);
     builder.define("RUN", run_);
     builder.define("RAGGED", problem_.diagonal || loop_.columns.extent % run_ != 0);
-    builder.define("ROW", loop_.outer.streams - 1);
-    builder.output("output", operand_of(problem_.output), access(builder, "output", 0));
-    std::vector<bool> numbers;
-    for (int i = 0; i < std::ssize(problem_.inputs); ++i) {
-      const View& input = problem_.inputs[i];
-      const std::string name = "in" + std::to_string(i);
-      numbers.push_back(is_number(input.place));
-      if (numbers.back()) {
-        builder.scalar(name, compute, input.place);
-      } else {
-        builder.input(name, operand_of(input), access(builder, name, 1 + i));
-      }
-    }
-    for (size_t i = 0; i < problem_.scalars.size(); ++i) {
-      builder.scalar("scalar" + std::to_string(i), compute, problem_.scalars[i]);
-    }
-    for (size_t i = 0; i < folds.size(); ++i)
-      builder.input("fold" + std::to_string(i), folds[i], {});
-    if (phase) builder.output("partial", partial, {});
-    builder.nest("nest", loop_.outer);
+    builder.define("ROW", loop_.row_index);
+    builder.define("TOTALS", totals);
+    const RowOperands operands = declare_inputs(builder);
+    builder.nest("nest", loop_.rows);
+    builder.number("rows", rows_);
+    builder.number("turns", turns_);
     builder.number("columns", loop_.columns.extent);
     builder.number("diagonal", problem_.diagonal.value_or(loop_.columns.extent));
     builder.formula(problem_.formula->info.name,
-                    [formula = problem_.formula, compute, numbers, phase] {
-                      return print_row_formula(formula->trace(compute)[0], numbers, phase);
+                    [formula = problem_.formula, compute = problem_.compute, operands, phase] {
+                      return print_row_formula(formula->trace(compute)[0], operands, phase);
                     });
-    return builder.finish(spread.blocks());
+    return builder;
   }
 
   const RowsProblem& problem_;
   Target& target_;
   RowsLoop loop_;
+  int64_t rows_;
+  int64_t turns_;
+  int64_t groups_;
   int run_;
   Leaves leaves_;
+  int64_t total_columns_;  // whole runs
+  std::unique_ptr<Launches> step_ = std::make_unique<Launches>();
+  std::vector<Operand> group_totals_;
+  std::vector<std::pair<int, Operand>> folds_;  // the nodes of earlier phases, and their results
 };
 
 }  // namespace

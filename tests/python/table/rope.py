@@ -1,10 +1,9 @@
-"""Rotary position embedding."""
+"""Rotary position embedding, and its gradient."""
+
+import dataclasses
 
 import references as ref
-from table.model import (
-    Draw,
-    Op,
-)
+from table.model import Draw, Op
 
 
 def rope(label, interleaved, tables=lambda t: t.dtype):
@@ -33,8 +32,22 @@ def rope(label, interleaved, tables=lambda t: t.dtype):
     )
 
 
+def rope_backward(label, interleaved):
+    forward = rope(label, interleaved)
+    return dataclasses.replace(
+        forward,
+        arguments=lambda t, *size: {"grad": t(*size[0]), **forward.arguments(t, *size)},
+        reference=lambda grad, x, sin, **others: ref.rope(grad, sin=-sin, **others),
+        roundings=lambda grad, x, **others: forward.roundings(x=grad, **others),
+        in_place=("grad", "x"),
+        gradient_of=("x",),
+    )
+
+
 ROWS = (
     rope("rope.halves", False),
     rope("rope.interleaved", True),
     rope("rope.single_tables", False, Draw.beside_halves),
+    rope_backward("rope_backward.halves", False),
+    rope_backward("rope_backward.interleaved", True),
 )

@@ -99,25 +99,16 @@ MapKernel map_kernel(InstructionSet set, const Formula& formula, DType compute);
 // The most that a block of vectors holds.
 inline constexpr int64_t kBlockBytes = 256;
 
-struct RowsJob {
-  const Operand* operands;  // the output, then the inputs
-  const double* scalars;
-  int64_t rows;
-  int64_t columns;
-  int64_t visible;       // columns of the first row; clamped to the row
-  int64_t visible_step;  // from row to row
-  std::byte* kept;
-};
+struct RowsJob;
 
 // Both give the same bits.
 struct RowsKernel {
-  // Takes one row after another. If it `keeps`, it needs room for a row of the compute type and a
-  // block more.
+  // Takes one row after another. If the formula keeps values, it needs room for a row of the
+  // compute type and a block more.
   void (*along)(const RowsJob& job);
-  // Takes a row in each lane, so its operands are transposed. It needs room for two blocks for each
-  // column, and sees all columns.
+  // Takes a row in each lane, so its operands are transposed. It needs room for 1 + kMaxRowFolds
+  // blocks for each column, sees all columns, and has no totals.
   void (*across)(const RowsJob& job);
-  bool keeps;
 };
 
 RowsKernel rows_kernel(InstructionSet set, const Formula& formula, DType compute);
