@@ -9,12 +9,18 @@ namespace stridewise {
 // Logits are [..., n]; the output and the uniform numbers are [...].
 //
 // A row is ordered by falling logit, and equal logits by index. Each weighs exp(logit /
-// temperature). The first top_k stay, and of those the shortest run that holds top_p of their
-// weight. The result is the first whose running weight reaches `uniform` times that run's.
+// temperature). The first top_k stay, or all if that is below 1, and top_p limits their weight
+// further. The result is the first whose running weight reaches `uniform` times what is left.
 // With temperature 0, or a largest logit that is not finite, the result is the argmax.
 struct SelectProblem {
+  enum class Rule {
+    Nucleus,  // what is left is the shortest run that holds top_p of the weight that stayed
+    Cap,      // what is left is at most top_p of the whole row's weight
+  };
+
+  Rule rule = Rule::Nucleus;
   DType compute = DType::F32;
-  View output;
+  View output;  // of any integer dtype
   View logits;
   View uniform;  // in [0, 1), as an earlier step has checked
   Place temperature;

@@ -18,6 +18,8 @@ void declare_norms(Registry& registry);
 void declare_optimizers(Registry& registry);
 void declare_products(Registry& registry);
 void declare_rope(Registry& registry);
+void declare_routing(Registry& registry);
+void declare_selection(Registry& registry);
 void declare_softmaxes(Registry& registry);
 void declare_sums(Registry& registry);
 
@@ -34,6 +36,8 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_optimizers,   //
     declare_products,     //
     declare_rope,         //
+    declare_routing,  //
+    declare_selection,  //
     declare_softmaxes,    //
     declare_sums,         //
 };

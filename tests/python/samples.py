@@ -97,7 +97,18 @@ SAMPLES = {
     "gather": [
         Sample("embedding", "bfloat16", ((7,), 72)),
         Sample("embedding", "int8", ((2, 3), 5), "stepped", "reversed"),
+        Sample("embedding.skipping", "float32", ((9,), 3)),
+        Sample("gather_v2", "float16", ((3, 9), (3, 5), 1, 1)),
     ],
+    "scatter_add": [
+        Sample("embedding_backward", "bfloat16", ((130,), 2, 24)),
+        Sample("embedding_backward.options", "float32", ((9,), 5, 3), "stepped"),
+    ],
+    "top": [
+        Sample("topk.largest", "float16", ((9, 7), 3, 1)),
+        Sample("topk.smallest", "int64", ((2100,), 5, 0), "reversed"),
+    ],
+    "compact": [Sample("nonzero", "bool", (3, 2, 900), output="fresh")],
     "attention": [
         Sample(f"{ATTENTION}.cached", "float32", (2, 1, 1, 40, 16, 16)),
         Sample(f"{ATTENTION}.cached", "bfloat16", (2, 1, 1, 600, 8, 8)),

@@ -1,6 +1,7 @@
 """Operators whose Python form is not their schema. Each calls its namesake in `_operators`."""
 
 from stridewise._adapters.reductions import equal
+from stridewise._adapters.selection import nonzero, topkrouter, topksoftmax
 from stridewise._adapters.softmaxes import log_softmax, softmax
 
 __all__ = [
@@ -8,3 +9,4 @@ __all__ = [
     "log_softmax",
     "softmax",
 ]
+__all__ += ["nonzero", "topkrouter", "topksoftmax"]

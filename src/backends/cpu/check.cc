@@ -6,7 +6,7 @@
 #include <bit>
 
 #include "backends/cpu/steps.h"
-#include "backends/cpu/tile.h"
+#include "backends/cpu/values.h"
 
 namespace stridewise::cpu {
 namespace {
@@ -22,14 +22,15 @@ class CheckStep final : public Step {
 
   void run(const Frame& frame) const override {
     constexpr int64_t kPiece = 256;
-    T values[kPiece];
+    T spare[kPiece];
     Cursor cursor(outer_, 0);
     for (int64_t left = outer_.count(); left > 0; --left, cursor.advance()) {
       const ConstTile row{frame.read(problem_.values.place) + cursor.offset_bytes(0),
                           problem_.values.dtype, 0, inner_.strides_bytes[0]};
       for (int64_t i = 0; i < inner_.extent; i += kPiece) {
         const int64_t count = std::min(kPiece, inner_.extent - i);
-        move_tile(kernels_, dense_tile(values, kDTypeOf<T>, 0), row.at(0, i), 1, count);
+        const T* values = row_as(kernels_, row.at(0, i), count, spare);
+        if (all_in_range(values, count)) continue;
         const T* bad =
             std::find_if(values, values + count, [&](T value) { return !problem_.accepts(value); });
         if (bad == values + count) continue;
@@ -41,6 +42,20 @@ class CheckStep final : public Step {
   std::string explain() const override { return text("check of ", problem_.name); }
 
  private:
+  // The usual case, in a loop without branches that the compiler vectorises.
+  bool all_in_range(const T* values, int64_t count) const {
+    if constexpr (std::is_integral_v<T>) {
+      if (problem_.rule != CheckProblem::Rule::Range || problem_.least >= problem_.limit)
+        return false;
+      const auto first = static_cast<uint64_t>(problem_.least);
+      const auto last = static_cast<uint64_t>(problem_.limit - 1);
+      uint64_t signs = 0;
+      for (int64_t i = 0; i < count; ++i) signs |= (values[i] - first) | (last - values[i]);
+      return signs >> 63 == 0;
+    }
+    return false;
+  }
+
   CheckProblem problem_;
   const MoveKernels& kernels_;
   Nest outer_;

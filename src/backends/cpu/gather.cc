@@ -1,48 +1,69 @@
-// The gather engine on the CPU. A task turns some indices into offsets, and moves a tile: a row for
-// each index, and columns along which the index stays the same.
+// The gather engine on the CPU. A task moves a tile: a row for each of some indices, and columns
+// along which the index stays the same.
 
 #include "engines/gather.h"
 
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/steps.h"
-#include "backends/cpu/tile.h"
+#include "backends/cpu/values.h"
 
 namespace stridewise::cpu {
 namespace {
 
-constexpr int64_t kTileRows = 512;
+constexpr int64_t kTileRows = 256;
 constexpr int64_t kTileBytes = 128 << 10;
 // Fewer elements than this do not pay for a call that moves them.
 constexpr int64_t kShortRun = 16;
 
-// Single elements, each at its offset.
-template <class Byte>
-struct Scattered {
-  Byte* data;
-  const int64_t* offsets_bytes;
+// Where a task's rows lie in the table. A number outside [least, least + span) is skipped.
+struct Lookup {
+  const int64_t* numbers;
+  int64_t least;
+  uint64_t span;
+  int64_t stride_bytes;
 
-  Byte* operator[](int64_t i) const { return data + offsets_bytes[i]; }
+  bool has(int64_t row) const { return static_cast<uint64_t>(numbers[row]) - least < span; }
+  int64_t offset_bytes(int64_t row) const { return numbers[row] * stride_bytes; }
 };
 
-struct Adjacent {
-  std::byte* data;
-  int64_t size;
+// Calls body(first, count) for each run of rows that are not skipped.
+template <class Body>
+void for_each_run(const Lookup& lookup, int64_t rows, const Body& body) {
+  for (int64_t first = 0, end = 0; first < rows; first = ++end) {
+    while (end < rows && lookup.has(end)) ++end;
+    if (end > first) body(first, end - first);
+  }
+}
 
-  std::byte* operator[](int64_t i) const { return data + i * size; }
-};
-
-template <class To, class From>
-void copy_elements(To to, From from, int64_t count, int64_t size) {
-  const auto copy = [=]<class Bits>(Bits /*zero*/) {
+// One element of kBytes for each row. Rows lie `step` apart on the side that is not the table.
+template <bool kScatters, int kBytes>
+void copy_column(std::byte* to, const std::byte* from, int64_t step, Lookup lookup, int64_t rows) {
 #pragma GCC unroll 4
-    for (int64_t i = 0; i < count; ++i) std::memcpy(to[i], from[i], sizeof(Bits));
-  };
-  if (size == 1) return copy(uint8_t{});
-  if (size == 2) return copy(uint16_t{});
-  size == 4 ? copy(uint32_t{}) : copy(uint64_t{});
+  for (int64_t i = 0; i < rows; ++i) {
+    if (!lookup.has(i)) [[unlikely]]
+      continue;
+    const int64_t offset = lookup.offset_bytes(i);
+    std::memcpy(to + (kScatters ? offset : i * step), from + (kScatters ? i * step : offset),
+                kBytes);
+  }
+}
+
+constexpr int64_t kMostElementBytes = 64;
+
+template <bool kScatters>
+auto column_copier(int64_t bytes) {
+  static constexpr std::array kCopiers = {&copy_column<kScatters, 1>,
+                                          &copy_column<kScatters, 2>,
+                                          &copy_column<kScatters, 4>,
+                                          &copy_column<kScatters, 8>,
+                                          &copy_column<kScatters, 16>,
+                                          &copy_column<kScatters, 32>,
+                                          &copy_column<kScatters, kMostElementBytes>};
+  return kCopiers[std::countr_zero(static_cast<uint64_t>(bytes))];
 }
 
 // Takes the last axis that qualifies out of the nest, or else gives one of extent 1.
@@ -60,8 +81,8 @@ class GatherStep final : public Step {
       : problem_(problem),
         set_(instruction_set_of(settings)),
         mover_(move_kernels(set_)),
-        tasks_(plan_loop(problem)) {
-    const int64_t size = size_of(problem.source.dtype);
+        tasks_(plan_loop(problem)),
+        size_(size_of(problem.source.dtype)) {
     const bool index_is_fastest =
         !tasks_.axes.empty() && tasks_.axes.back().strides_bytes[kIndexStream] != 0;
     columns_ = take_last_that(
@@ -69,21 +90,32 @@ class GatherStep final : public Step {
     rows_ = take_last_that(tasks_, [](const Axis& axis) { return axis.extent >= kShortRun; });
     if (rows_.extent == 1) rows_ = tasks_.take_last();
 
-    const Offsets& steps = columns_.strides_bytes;
-    dense_ = problem.source.dtype == problem.destination.dtype && steps[kPlainStream] == size &&
-             steps[kTableStream] == size;
-    const bool table_is_turned = !dense_ && rows_.extent >= kShortRun &&
-                                 std::abs(problem.row_stride_bytes) < std::abs(steps[kTableStream]);
-    by_column_ = index_is_fastest || table_is_turned || columns_.extent < (dense_ ? 3 : kShortRun);
+    const Offsets steps = columns_.strides_bytes;
+    dense_ = problem.source.dtype == problem.destination.dtype && steps[kPlainStream] == size_ &&
+             steps[kTableStream] == size_;
+    // A short run may pass for one element.
+    const int64_t run_bytes = columns_.extent * size_;
+    if (dense_ && run_bytes <= kMostElementBytes &&
+        std::has_single_bit(static_cast<uint64_t>(run_bytes))) {
+      size_ = run_bytes;
+      columns_ = {};
+    }
+    const bool is_turned = index_is_fastest || (!dense_ && std::abs(problem.row_stride_bytes) <
+                                                               std::abs(steps[kTableStream]));
+    by_column_ =
+        (is_turned && rows_.extent >= kShortRun) || columns_.extent < (dense_ ? 4 : kShortRun);
 
-    const int64_t count = problem.indices.count();
+    const int64_t count = tasks_.count() * rows_.extent * columns_.extent;
     const int64_t runs = by_column_ ? count : count / columns_.extent;
     threads_ = threads_for(
         settings, count,
-        static_cast<double>(count * size) / 8 + static_cast<double>(runs) * (by_column_ ? 2 : 8));
-    tile_columns_ = std::min(columns_.extent, by_column_ ? kShortRun : kTileBytes / size);
+        static_cast<double>(count * size_) / 8 + static_cast<double>(runs) * (by_column_ ? 2 : 8));
+    // Turned tiles come back to their cache lines, so they are small.
+    tile_columns_ = std::min(columns_.extent, by_column_  ? kShortRun
+                                              : is_turned ? 1024
+                                                          : kTileBytes / size_);
     tile_rows_ = std::min({kTileRows, divide_up(rows_.extent, threads_),
-                           divide_up(kTileBytes, tile_columns_ * size)});
+                           divide_up(kTileBytes, tile_columns_ * size_)});
     // By column, the next task wants the same columns of the table, which are then in the cache.
     tasks_.axes.push_back(rows_.in_steps_of(tile_rows_));
     tasks_.axes.insert(tasks_.axes.end() - (by_column_ ? 1 : 0),
@@ -105,37 +137,73 @@ class GatherStep final : public Step {
   }
 
  private:
-  // Replaces the indices in `table` by offsets, and leaves out those to skip. Returns how many
-  // stay.
-  int64_t locate(int64_t* plain, int64_t* table, int64_t count) const {
+  // Indices serve as they are in the simplest problems. Otherwise they become `offsets`,
+  // which may be the same memory.
+  Lookup look_up(const int64_t* indices, int64_t count, int64_t* offsets) const {
     const int64_t wrap = problem_.wrap();
     const int64_t skipped = problem_.skipped.value_or(-1);
     const int64_t limit = problem_.rows;
     const int64_t block_rows = problem_.block_rows;
-    const int64_t row_stride = problem_.row_stride_bytes;
-    const int64_t block_gap = problem_.block_stride_bytes - block_rows * row_stride;
-    const int64_t plain_step = rows_.strides_bytes[kPlainStream];
-    const int64_t table_step = rows_.strides_bytes[kTableStream];
-    int64_t kept = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t index = table[i] + (table[i] < 0 ? wrap : 0);
-      if (index < 0 || index >= limit || index == skipped) continue;
-      plain[kept] = i * plain_step;
-      table[kept++] = i * table_step + index * row_stride +
-                      (block_rows > 0 ? index / block_rows * block_gap : 0);
+    const int64_t stride = problem_.row_stride_bytes;
+    const int64_t step = rows_.strides_bytes[kTableStream];
+    if (wrap == 0 && skipped < 0 && block_rows == 0 && step == 0) {
+      return {indices, 0, static_cast<uint64_t>(limit), stride};
     }
-    return kept;
+    const int64_t block_gap = problem_.block_stride_bytes - block_rows * stride;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t index = indices[i] + (indices[i] < 0 ? wrap : 0);
+      offsets[i] =
+          index < 0 || index >= limit || index == skipped
+              ? INT64_MIN
+              : i * step + index * stride + (block_rows > 0 ? index / block_rows * block_gap : 0);
+    }
+    return {offsets, INT64_MIN + 1, UINT64_MAX, 1};
   }
 
-  void move_column(Scattered<std::byte> to, Scattered<const std::byte> from, int64_t count) const {
-    const DType to_dtype = problem_.destination.dtype;
-    const DType from_dtype = problem_.source.dtype;
-    if (to_dtype == from_dtype) return copy_elements(to, from, count, size_of(to_dtype));
-    std::byte before[kTileRows * 8];
-    std::byte after[kTileRows * 8];
-    copy_elements(Adjacent{before, size_of(from_dtype)}, from, count, size_of(from_dtype));
-    move_tile(mover_, dense_tile(after, to_dtype, 0), dense_tile(before, from_dtype, 0), 1, count);
-    copy_elements(to, Adjacent{after, size_of(to_dtype)}, count, size_of(to_dtype));
+  void move_columns(const Tile& to, const ConstTile& from, const Lookup& lookup, int64_t rows, int64_t columns) const {
+    const int64_t step = rows_.strides_bytes[kPlainStream];
+    const bool scatters = problem_.scatters;
+    const auto copy = [&](const Tile& target, const ConstTile& source, int64_t size, int64_t stride) {
+      const auto copier = scatters ? column_copier<true>(size) : column_copier<false>(size);
+      for (int64_t column = 0; column < columns; ++column) {
+        copier(target.at(0, column).data, source.at(0, column).data, stride, lookup, rows);
+      }
+    };
+    const bool crosswise = columns == kShortRun && std::abs(columns_.strides_bytes[kPlainStream]) < std::abs(step);
+    if (to.dtype == from.dtype && !crosswise) return copy(to, from, size_, step);
+
+    // The columns pass through dense ones of the table's dtype, to be converted or transposed.
+    std::byte bytes[kShortRun * kTileRows * 8];
+    const Tile staged = dense_tile(bytes, problem_.table().dtype, kTileRows).transposed();
+    const int64_t size = staged.row_stride_bytes;
+    if (scatters) {
+      move_tile(mover_, staged, {from.data, from.dtype, step, from.column_stride_bytes}, rows, columns);
+      return copy(to, staged, size, size);
+    }
+    copy(staged, from, size, size);
+    const Tile plain{to.data, to.dtype, step, to.column_stride_bytes};
+    for_each_run(lookup, rows, [&](int64_t first, int64_t count) {
+      move_tile(mover_, plain.at(first, 0), staged.at(first, 0), count, columns);
+    });
+  }
+
+  void move_rows(const Tile& to, const ConstTile& from, const Lookup& lookup, int64_t rows,
+                 int64_t columns) const {
+    const int64_t step = rows_.strides_bytes[kPlainStream];
+    const bool scatters = problem_.scatters;
+    for_each_run(lookup, rows, [&](int64_t first, int64_t count) {
+      if (dense_ && !scatters) {
+        const int64_t bytes = columns * size_;
+        return mover_.gather({to.data + first * step, step, prefetch_distance(bytes, step)},
+                             {from.data, lookup.stride_bytes}, lookup.numbers + first, count,
+                             bytes);
+      }
+      for (int64_t row = first; row < first + count; ++row) {
+        const int64_t offset = lookup.offset_bytes(row);
+        move_tile(mover_, to.shifted(scatters ? offset : row * step),
+                  from.shifted(scatters ? row * step : offset), 1, columns);
+      }
+    });
   }
 
   void move_task(const Frame& frame, const Cursor& cursor) const {
@@ -143,12 +211,10 @@ class GatherStep final : public Step {
         std::min(tile_rows_, rows_.extent - cursor.index(by_column_ ? -1 : -2) * tile_rows_);
     const int64_t columns = std::min(
         tile_columns_, columns_.extent - cursor.index(by_column_ ? -2 : -1) * tile_columns_);
-    int64_t offsets[2][kTileRows];
-    move_tile(mover_, dense_tile(offsets[kTableStream], DType::I64, 0),
-              {frame.read(problem_.indices.place) + cursor.offset_bytes(kIndexStream),
-               problem_.indices.dtype, 0, rows_.strides_bytes[kIndexStream]},
-              1, rows);
-    const int64_t kept = locate(offsets[kPlainStream], offsets[kTableStream], rows);
+    const ConstTile indices{frame.read(problem_.indices.place) + cursor.offset_bytes(kIndexStream),
+               problem_.indices.dtype, 0, rows_.strides_bytes[kIndexStream]};
+    int64_t numbers[kTileRows];
+    const Lookup lookup = look_up(row_as(mover_, indices, rows, numbers), rows, numbers);
 
     const int written = problem_.scatters ? kTableStream : kPlainStream;
     const int read = problem_.scatters ? kPlainStream : kTableStream;
@@ -156,28 +222,14 @@ class GatherStep final : public Step {
                   problem_.destination.dtype, 0, columns_.strides_bytes[written]};
     const ConstTile from{frame.read(problem_.source.place) + cursor.offset_bytes(read),
                          problem_.source.dtype, 0, columns_.strides_bytes[read]};
-    if (by_column_) {
-      for (int64_t column = 0; column < columns; ++column) {
-        move_column({to.at(0, column).data, offsets[written]},
-                    {from.at(0, column).data, offsets[read]}, kept);
-      }
-    } else if (dense_ && kept == rows && !problem_.scatters) {
-      const int64_t bytes = columns * size_of(to.dtype);
-      const int64_t stride = rows_.strides_bytes[kPlainStream];
-      mover_.gather({to.data, stride, prefetch_distance(bytes, stride)}, {from.data, 1},
-                    offsets[read], rows, bytes);
-    } else {
-      for (int64_t row = 0; row < kept; ++row) {
-        move_tile(mover_, to.shifted(offsets[written][row]), from.shifted(offsets[read][row]), 1,
-                  columns);
-      }
-    }
+    by_column_ ? move_columns(to, from, lookup, rows, columns) : move_rows(to, from, lookup, rows, columns);
   }
 
   GatherProblem problem_;
   InstructionSet set_;
   const MoveKernels& mover_;
   Nest tasks_;
+  int64_t size_;  // of what moves as one element of the source
   Axis rows_;
   Axis columns_;
   bool dense_;      // rows are runs of bytes on both sides

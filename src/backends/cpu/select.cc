@@ -53,6 +53,7 @@ struct Sampler {
   int64_t count;  // with the padding
   double temperature;
   double top_p;
+  bool caps;  // the rule is Cap
 
   int64_t first_of(T peak) const {
     if (!std::isnan(peak)) return kernels.find(logits, 0, count, peak, kInfinity);
@@ -74,13 +75,26 @@ struct Sampler {
     return {candidates, static_cast<size_t>(std::min(held, k))};
   }
 
+  // Fills `weights`.
+  Mass weigh_all(T peak) const {
+    using Limits = std::numeric_limits<T>;
+    const double factor = std::clamp<double>(1 / temperature, Limits::min(), Limits::max());
+    kernels.weigh(logits, count, peak, static_cast<T>(factor), weights);
+    return kernels.mass(weights, count, Limits::min());
+  }
+
   int64_t draw_from_largest(int64_t k, T peak, double uniform) const {
     const std::span<Candidate> kept = largest(k);
     double total = 0;
     for (Candidate& candidate : kept) {
       total += candidate.weight = std::exp((candidate.logit - peak) / temperature);
     }
-    return walk(kept, 0, uniform * walk(kept, 0, top_p * total).running_weight).index;
+    if (!caps) {
+      total = walk(kept, 0, top_p * total).running_weight;
+    } else if (top_p < 1) {
+      total = std::min(total, top_p * weigh_all(peak).weight);
+    }
+    return walk(kept, 0, uniform * total).index;
   }
 
   // Bisects the weights' bit patterns until few lie around the place where `goal` is reached.
@@ -108,16 +122,13 @@ struct Sampler {
   }
 
   int64_t draw_from_all(T peak, double uniform) const {
-    using Limits = std::numeric_limits<T>;
-    const double factor = std::clamp<double>(1 / temperature, Limits::min(), Limits::max());
-    kernels.weigh(logits, count, peak, static_cast<T>(factor), weights);
-    const Mass all = kernels.mass(weights, count, Limits::min());
-    const double kept =
-        top_p < 1 ? pick_from_all(all, top_p * all.weight).running_weight : all.weight;
+    const Mass all = weigh_all(peak);
+    double kept = top_p * all.weight;
+    if (!caps && top_p < 1) kept = pick_from_all(all, kept).running_weight;
     return pick_from_all(all, uniform * std::min(kept, all.weight)).index;
   }
 
-  // `top_k` is 0 for no limit.
+  // `top_k` is below 1 for no limit.
   int64_t draw(int64_t top_k, double uniform) const {
     const T peak = kernels.peak(logits, count);
     if (temperature == 0 || top_k == 1 || !std::isfinite(peak)) return first_of(peak);
@@ -173,13 +184,14 @@ class SelectStep final : public Step {
                              reinterpret_cast<Candidate*>(scratch + candidates_),
                              padded_,
                              frame.real(problem_.temperature),
-                             frame.real(problem_.top_p)};
+                             frame.real(problem_.top_p), problem_.rule == SelectProblem::Rule::Cap};
     const auto top_k = read_as<int64_t>(mover_, frame.read(problem_.top_k), DType::I64);
     const auto uniform =
         read_as<double>(mover_, frame.read(problem_.uniform.place) + cursor.offset_bytes(2),
                         problem_.uniform.dtype);
     const int64_t index = sampler.draw(top_k < count ? top_k : 0, uniform);
-    std::memcpy(frame.write(problem_.output.place) + cursor.offset_bytes(0), &index, sizeof(index));
+    // The index fits, and integers are little-endian.
+    std::memcpy(frame.write(problem_.output.place) + cursor.offset_bytes(0), &index, size_of(problem_.output.dtype));
   }
 
   SelectProblem problem_;

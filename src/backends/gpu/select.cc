@@ -66,6 +66,7 @@ StepPointer make_step(const SelectProblem& problem, const Settings& /*settings*/
   builder.scalar("top_p", DType::U64, problem.top_p, in_64_bits);
   builder.nest("nest", nest);
   builder.number("length", length);
+  builder.number("caps", problem.rule == SelectProblem::Rule::Cap ? 1 : 0);
   // A weight is at most 1, so a row's sum stays below 2^63.
   builder.number("weight_bits",
                  62 - static_cast<int>(std::bit_width(static_cast<uint64_t>(length))));

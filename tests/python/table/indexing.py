@@ -1,28 +1,71 @@
-"""Operators that take or make indices."""
+"""Operators that follow indices."""
+
+import math
 
 import numpy as np
 
-import references as ref
-from numerics import ALL, F32
-from table.model import (
-    Op,
+from numerics import ALL, NUMBERS
+from table.model import Op
+
+# The shape of the indices, the rows of the table, and their length.
+TOKENS = (
+    *(((), 3, 5), ((0,), 3, 4), ((3,), 3, 0), ((7,), 100, 1), ((2, 3, 5), 9, 65)),
+    *(((300,), 5, 24), ((70,), 100, 1100), ((2, 1300), 2, 3)),
 )
 
 
-def sample(variant, **keywords):
-    def arguments(t, *shape):
-        uniform = np.asarray(t.rng.random(shape[:-1]), F32)
-        return {"logits": t(*shape), "uniform": t.repeated(uniform), **keywords}
+def weight_gradient(grad, input, weight, padding_idx=None, scale_grad_by_freq=False):
+    sums = np.zeros_like(weight)
+    np.add.at(sums, input, grad)
+    if scale_grad_by_freq:
+        sums /= np.bincount(input.ravel().astype(int), minlength=len(weight)).clip(1)[:, None]
+    if padding_idx is not None:
+        sums[padding_idx] = 0
+    return sums
+
+
+def embedding_backward(label, gradient_of=(), **keywords):
+    def arguments(t, shape, rows, width):
+        return {
+            "grad": t(*shape, width),
+            "input": t.indices(rows, *shape),
+            "weight": t(rows, width),
+            **keywords,
+        }
+
+    def roundings(input, **rest):
+        # Equal terms round alike, and a piece has 32.
+        return 16 * (1 + math.log(input.size + 1, 32)) * weight_gradient(input=input, **rest)
 
     return Op(
-        f"sample.{variant}",
-        ((1,), (0, 5), (3, 63), (2, 3, 65), (2, 1000), (5000,)),
+        label,
+        TOKENS,
         arguments,
-        ref.sample,
-        result=lambda _: np.dtype(np.int64),
+        weight_gradient,
+        roundings=roundings,
         like_torch=False,
-        probes_engine=variant == "both",
+        gradient_of=gradient_of,
+        probes_engine=not keywords,
     )
+
+
+def gather_v2(x, indices, axis, batch_dims, **options):
+    if batch_dims == 0:
+        return x.take(indices.astype(np.int64), axis)
+    return np.stack(
+        [gather_v2(*pair, axis - 1, batch_dims - 1) for pair in zip(x, indices, strict=True)]
+    )
+
+
+def gather_v2_arguments(t, shape, index_shape, axis, batch_dims):
+    indices = t.indices(2 * shape[axis], *index_shape).astype(np.int32) - np.int32(shape[axis])
+    return {
+        "x": t(*shape),
+        "indices": np.asarray(indices),
+        "axis": axis,
+        "batch_dims": batch_dims,
+        "negative_index_support": True,
+    }
 
 
 ROWS = (
@@ -36,9 +79,63 @@ ROWS = (
         probes_engine=True,
         like_torch=False,
     ),
-    sample("all"),
-    sample("greedy", temperature=0),
-    sample("top_k", top_k=7, temperature=1.5),
-    sample("top_p", top_p=0.83171, temperature=0.7),
-    sample("both", top_k=50, top_p=0.61371),
+    Op(
+        "embedding.skipping",
+        (((7,), 1), ((2, 3, 5), 64), ((600,), 3)),
+        lambda t, shape, width: {
+            "input": t.rng.integers(-3, 13, shape),
+            "weight": t(10, width),
+            "skip_out_of_range": True,
+            "out": t(*shape, width).copy(),
+        },
+        lambda input, weight, skip_out_of_range, out: np.where(
+            ((input >= 0) & (input < 10))[..., None], weight[input % 10], out
+        ),
+        ulps=0,
+        like_torch=False,
+    ),
+    embedding_backward("embedding_backward", gradient_of=("weight",)),
+    embedding_backward("embedding_backward.options", padding_idx=-1, scale_grad_by_freq=True),
+    Op(
+        "index_select",
+        (
+            *(((5,), 0, (700,)), ((4, 3), 0, ()), ((4, 3), 1, (0,)), ((0, 3), 1, (2,))),
+            *(((20, 40), 0, (33,)), ((35, 40), -1, (600,)), ((3, 9, 2), 1, (20,))),
+            *(((5, 6, 7, 33), 1, (4,)), ((2, 40_000), 0, (3,))),
+        ),
+        lambda t, shape, dim, count: {
+            "input": t(*shape),
+            "dim": dim,
+            "index": t.repeated(np.asarray(t.rng.integers(shape[dim], size=count))),
+        },
+        lambda input, dim, index: input.take(index.reshape(-1), dim),
+        ALL,
+        ulps=0,
+    ),
+    Op(
+        "gather_v2",
+        (
+            *(((5,), (), 0, 0), ((5, 3), (2, 0), 0, 0), ((4, 50), (3, 20), 1, 0)),
+            *(((30, 9), (30,), 1, 1), ((3, 4, 5, 24), (3, 2, 6), 2, 1)),
+            *(((2, 3, 40), (2, 3, 17), 2, 2), ((1, 2) * 4, (1, 2, 1, 2, 1, 2, 1, 2, 3), 3, 0)),
+        ),
+        gather_v2_arguments,
+        gather_v2,
+        ALL,
+        ulps=0,
+        like_torch=False,
+    ),
+    Op(
+        "add_rows",
+        (((), (), 5), ((0, 3), (0, 3), 4), ((2, 5), (2, 5), 65), ((3, 70), (70,), 8)),
+        lambda t, shape, index_shape, width: {
+            "dst": t(*shape, width),
+            "src": t(9, width),
+            "idx": t.indices(9, *index_shape),
+        },
+        lambda dst, src, idx: dst + src[idx],
+        NUMBERS,
+        updates=("dst",),
+        like_torch=False,
+    ),
 )
