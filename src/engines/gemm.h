@@ -5,6 +5,7 @@
 
 #include "core/bindings.h"
 #include "engines/nest.h"
+#include "engines/quantized.h"
 
 namespace stridewise {
 
@@ -18,6 +19,9 @@ struct GemmProblem {
   std::optional<View> addend;
   Place alpha{.constant = 1};
   Place beta{.constant = 1};
+  // The right operand is then bytes: one matrix for the whole batch, whose columns are dense rows
+  // of weights in this format. The compute type is f32.
+  std::optional<Quantization> quantization = std::nullopt;
 };
 
 struct GemmLoop {

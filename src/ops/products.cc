@@ -1,6 +1,9 @@
 // Matrix products.
 
+#include <utility>
+
 #include "engines/gemm.h"
+#include "ops/quantization.h"
 #include "ops/rules.h"
 
 namespace stridewise {
@@ -51,7 +54,7 @@ void emit_product(Lowering& lowering, const GemmProblem& problem) {
   constexpr int64_t kPiece = 4096;
   const View& output = problem.output;
   const int64_t depth = problem.left.shape[-1];
-  if (depth < 4 * kPiece || output.count() > 256 || problem.addend ||
+  if (depth < 4 * kPiece || output.count() > 256 || problem.addend || problem.quantization ||
       lowering.settings().batch_invariant) {
     return lowering.emit(output, problem);
   }
@@ -89,18 +92,72 @@ void lower_matmul(Lowering& lowering) {
   emit_product(lowering, problem);
 }
 
-void lower_linear(Lowering& lowering) {
-  const View input = lowering.tensor("input", 1);
+// One float32 for each row of an int8 weight.
+View weight_scales(Lowering& lowering, const View& weight) {
+  if (weight.dtype != DType::I8) {
+    fail(ErrorKind::Type, "weight: expected dtype int8 beside a weight_scale, got ", weight.dtype);
+  }
+  View scales = lowering.operand("weight_scale", DType::F32);
+  require_float("weight_scale", scales.dtype);
+  const int64_t rows = weight.shape[0];
+  if (scales.count() != 1 && scales.shape != Dims{rows} && scales.shape != Dims{rows, 1}) {
+    fail(ErrorKind::Value, "weight_scale: expected one value, or shape ", Dims{rows}, " or ",
+         Dims{rows, 1}, " (the rows of weight), got ", scales.shape);
+  }
+  scales.reshape({scales.count()});
+  if (scales.dtype != DType::F32) scales = converted(lowering, scales, DType::F32);
+  return scales.expanded({rows});
+}
+
+GemmProblem quantized_product(Lowering& lowering, const View& input) {
+  if (input.dtype != DType::F32 && !is_half(input.dtype)) {
+    fail(ErrorKind::Type,
+         "input: expected float32, float16 or bfloat16 beside a quantised weight, ", "got ",
+         input.dtype, "; convert with sw.cast");
+  }
+  View weight = lowering.tensor("weight", 2, 2);
+  Quantization quantization{WeightFormat::Int8, {}};
+  int64_t depth = weight.shape[1];
+  if (!lowering.has("weight_format")) {
+    quantization.scales = weight_scales(lowering, weight);
+  } else if (lowering.has("weight_scale")) {
+    fail(ErrorKind::Value, "weight_scale: expected None, since blocks hold their own scales");
+  } else {
+    quantization.format = block_format(lowering, "weight_format");
+    depth = weights_in_row("weight", weight, quantization.format);
+  }
+  weight = with_adjacent_bytes(lowering, weight);
+  weight.swap_axes(0, 1);
+  const int64_t row_bytes = std::exchange(weight.shape[0], depth);
+  GemmProblem problem =
+      product(lowering, input, weight, "weight", result_dtype(lowering, input.dtype));
+  problem.right.shape[-2] = row_bytes;
+  problem.quantization = quantization;
+  return problem;
+}
+
+GemmProblem plain_product(Lowering& lowering, const View& input) {
   View weight = lowering.tensor("weight", 1, 2);
+  if (is_float(input.dtype) && (weight.dtype == DType::I8 || weight.dtype == DType::U8)) {
+    fail(ErrorKind::Type, "weight: expected dtype ", input.dtype, " (that of input), got ",
+         weight.dtype, "; convert with sw.cast, or pass weight_scale or weight_format");
+  }
   if (input.dtype != DType::F32 || !is_half(weight.dtype)) {
     require_same_dtype("weight", weight.dtype, "input", input.dtype);
   }
   if (weight.rank() == 2) weight.swap_axes(0, 1);
-  const DType dtype = result_dtype(lowering, input.dtype);
-  GemmProblem problem = product(lowering, input, weight, "weight", dtype);
+  return product(lowering, input, weight, "weight", result_dtype(lowering, input.dtype));
+}
+
+void lower_linear(Lowering& lowering) {
+  const View input = lowering.tensor("input", 1);
+  const bool quantized = lowering.has("weight_scale") || lowering.has("weight_format");
+  GemmProblem problem = (quantized ? quantized_product : plain_product)(lowering, input);
   if (lowering.has("bias")) {
     const View bias = lowering.tensor("bias");
-    if (bias.dtype != weight.dtype && bias.dtype != dtype) {
+    // GGUF files hold biases as float32.
+    const DType beside_weight = quantized ? DType::F32 : problem.right.dtype;
+    if (bias.dtype != beside_weight && bias.dtype != problem.output.dtype) {
       require_same_dtype("bias", bias.dtype, "input", input.dtype);
     }
     problem.addend = expand_to("bias", bias, lowering.integers("out"), "the result");
@@ -138,8 +195,15 @@ void declare_products(Registry& registry) {
                       "input=T[2,3] other=T[3,4]"});
   registry.push_back(
       {"linear",
-       "input @ weight.T + bias. A float32 input also takes a 16-bit weight.",
-       {parameter("input"), parameter("weight"), parameter("bias").optional(), out_dtype, out()},
+       "input @ weight.T + bias. A float32 input also takes a 16-bit weight. Beside float32 or "
+       "16-bit inputs, weight [n, k] may be quantised: int8 with a weight_scale for all or for "
+       "each "
+       "of its n rows, or uint8 rows of GGUF blocks in weight_format. It is decoded exactly as it "
+       "is "
+       "read, and input is never quantised.",
+       {parameter("input"), parameter("weight"), parameter("bias").optional(), out_dtype,
+        parameter("weight_scale", Role::Operand).optional().keyword(),
+        block_format_parameter("weight_format").optional().keyword(), out()},
        lower_linear,
        "input=T[2,3] weight=T[4,3] bias=T[4]"});
   registry.push_back(

@@ -17,6 +17,7 @@ void declare_indexing(Registry& registry);
 void declare_norms(Registry& registry);
 void declare_optimizers(Registry& registry);
 void declare_products(Registry& registry);
+void declare_quantization(Registry& registry);
 void declare_rope(Registry& registry);
 void declare_routing(Registry& registry);
 void declare_selection(Registry& registry);
@@ -35,6 +36,7 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_norms,        //
     declare_optimizers,   //
     declare_products,     //
+    declare_quantization, //
     declare_rope,         //
     declare_routing,  //
     declare_selection,  //

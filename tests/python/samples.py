@@ -93,6 +93,12 @@ SAMPLES = {
         Sample("matmul", "float32", ((129, 5), (5, 130))),
         Sample("matmul", "int32", ((2, 17, 9), (9, 20)), "transposed"),
         Sample("gemm.adds", "float16", (17, 20, 9), "unaligned"),
+        Sample("linear.q4_0", "bfloat16", ((1,), 288, 9)),
+        Sample("linear.q8_0", "float32", ((3,), 64, 9), "unaligned"),
+        Sample("linear.int8", "float16", ((2,), 45, 9)),
+        Sample("linear.q4_0", "float32", ((17,), 64, 67)),
+        Sample("linear.q8_0", "bfloat16", ((33,), 96, 67)),
+        Sample("linear.int8", "float16", ((17,), 45, 20)),
     ],
     "gather": [
         Sample("embedding", "bfloat16", ((7,), 72)),

@@ -18,7 +18,7 @@ from samples import ATTENTION, SAMPLES
 SMALL = [sample for each in SAMPLES.values() for sample in each]
 GROUPED = {"is_causal": "bottom_right", "enable_gqa": True}
 # Wide heads, long rows, large tiles and 64-bit offsets need the most registers. These are only
-# planned: the dtype, the tensors' shapes, and the keywords.
+# planned: the dtype (or one for each tensor), the tensors' shapes, and the keywords.
 LARGE = {
     "gelu.far": ("bfloat16", [(2**31 + 8,)], {}),
     "add.far": ("float32", [(2**17, 4104), (4104,)], {}),
@@ -29,6 +29,16 @@ LARGE = {
     "softmax.outer": ("float32", [(24576, 3072)], {"dim": 0}),
     "rms_norm": ("float32", [(64, 8192)], {"normalized_shape": 8192}),
     "linear.four_rows": ("bfloat16", [(4, 4096), (4096, 4096)], {}),
+    "linear.blocks": (
+        ("bfloat16", "uint8"),
+        [(4096, 4096), (4096, 2304)],
+        {"weight_format": "q4_0"},
+    ),
+    "linear.four_rows_of_blocks": (
+        ("bfloat16", "uint8"),
+        [(4, 4096), (4096, 4352)],
+        {"weight_format": "q8_0"},
+    ),
     "matmul.square": ("float32", [(4096, 4096)] * 2, {}),
     "sample.vocabulary": ("float32", [(4, 128256)], {"uniform": 0.5, "top_p": 0.9}),
     f"{ATTENTION}.decode": ("bfloat16", [(32, 1, 128), *[(8, 3000, 128)] * 2], GROUPED),
@@ -61,7 +71,8 @@ def plan_of(case, device):
     if case not in LARGE:
         return case.plan(device)
     dtype, shapes, keywords = LARGE[case]
-    tensors = (sw.empty(shape, dtype, device=device) for shape in shapes)
+    dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
+    tensors = (sw.empty(*each, device=device) for each in zip(shapes, dtypes, strict=True))
     return sw.plan(case.split(".")[0], *tensors, **keywords)
 
 

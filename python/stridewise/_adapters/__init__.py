@@ -1,12 +1,15 @@
 """Operators whose Python form is not their schema. Each calls its namesake in `_operators`."""
 
+from stridewise._adapters.quantization import ascend_quant, quantize
 from stridewise._adapters.reductions import equal
 from stridewise._adapters.selection import nonzero, topkrouter, topksoftmax
 from stridewise._adapters.softmaxes import log_softmax, softmax
 
 __all__ = [
+    "ascend_quant",
     "equal",
     "log_softmax",
+    "quantize",
     "softmax",
 ]
 __all__ += ["nonzero", "topkrouter", "topksoftmax"]

@@ -46,6 +46,18 @@ struct Orientation {
   }
 };
 
+// Weights are decoded along the depth. So with many rows they become the left operand, of which a
+// few rows at a time are staged anyway. That pays once the other operand fills more than a vector.
+StepPointer make_quantized_step(Orientation& given, const Settings& settings) {
+  const int64_t lanes = gemm_kernels(instruction_set_of(settings), DType::F32).lanes;
+  const bool few = given.loop.rows.extent <= std::max(kUnpackedRows, lanes);
+  if (given.loop.depth.extent > 0 && (few || settings.batch_invariant)) {
+    return make_dot_step(given.problem, given.loop, settings);
+  }
+  given.transpose();
+  return make_packed_step(given.problem, given.loop, settings);
+}
+
 }  // namespace
 
 GemmStep::GemmStep(const GemmProblem& problem, GemmLoop loop, const Settings& settings)
@@ -60,6 +72,10 @@ GemmStep::GemmStep(const GemmProblem& problem, GemmLoop loop, const Settings& se
       places_{problem.output.place, problem.left.place, problem.right.place},
       alpha_(problem.alpha),
       beta_(problem.beta) {
+  if (problem.quantization) {
+    quantized_.emplace(is_float(left_dtype_) ? problem.right : problem.left, *problem.quantization,
+                       instruction_set_of(settings));
+  }
   if (!problem.addend) return;
   addend_dtype_ = problem.addend->dtype;
   places_[kAddend] = problem.addend->place;
@@ -94,12 +110,15 @@ void GemmStep::run(const Frame& frame) const {
   const Offsets& down = loop_.rows.strides_bytes;
   const Offsets& along = loop_.columns.strides_bytes;
   const Offsets& deep = loop_.depth.strides_bytes;
+  const QuantizedRows weights = quantized_ ? quantized_->rows(frame) : QuantizedRows{};
   parallel_for(threads_, tasks_.count(), schedule_, [&](int64_t begin, int64_t end, int thread) {
     Cursor cursor(tasks_, begin);
     const auto at = [&](int stream) {
       return frame.write(places_[stream]) + cursor.offset_bytes(stream);
     };
     for (int64_t task = begin; task < end; ++task, cursor.advance()) {
+      const int64_t row = cursor.index(-2) * block_rows_;
+      const int64_t column = cursor.index(-1) * block_columns_;
       multiply({{at(kOutput), output_dtype_, down[kOutput], along[kOutput]},
                 {at(kLeft), left_dtype_, down[kLeft], deep[kLeft]},
                 {at(kRight), right_dtype_, deep[kRight], along[kRight]},
@@ -107,9 +126,10 @@ void GemmStep::run(const Frame& frame) const {
                  along[kAddend]},
                 alpha,
                 beta,
-                std::min(block_rows_, loop_.rows.extent - cursor.index(-2) * block_rows_),
-                std::min(block_columns_, loop_.columns.extent - cursor.index(-1) * block_columns_),
-                frame.scratch + thread * scratch_.bytes()});
+                std::min(block_rows_, loop_.rows.extent - row),
+                std::min(block_columns_, loop_.columns.extent - column),
+                frame.scratch + thread * scratch_.bytes(),
+                weights.at(is_float(left_dtype_) ? column : row, 0)});
     }
   });
 }
@@ -130,9 +150,10 @@ void GemmStep::finish(const Block& block, Tile sums, int64_t first_row, int64_t 
 }
 
 std::string GemmStep::explain() const {
-  return text("gemm in ", compute_, ", ", strategy(), "\n  batch ", loop_.batch, " of ",
-              loop_.rows.extent, " x ", loop_.columns.extent, ", depth ", loop_.depth.extent,
-              "; blocks of ", block_rows_, " x ", block_columns_,
+  return text("gemm in ", compute_, ", ", strategy(),
+              quantized_ ? text(", decoding ", name_of(quantized_->format()), " weights") : "",
+              "\n  batch ", loop_.batch, " of ", loop_.rows.extent, " x ", loop_.columns.extent,
+              ", depth ", loop_.depth.extent, "; blocks of ", block_rows_, " x ", block_columns_,
               describe_work(instruction_set_of(settings_), tasks_.count(), threads_));
 }
 
@@ -141,6 +162,7 @@ std::string GemmStep::explain() const {
 // one order, in either orientation.
 StepPointer make_step(const GemmProblem& problem, const Settings& settings) {
   Orientation given{problem, plan_loop(problem)};
+  if (problem.quantization) return make_quantized_step(given, settings);
   if (settings.batch_invariant && given.suits_dots()) {
     return make_dot_step(given.problem, given.loop, settings);
   }

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "backends/cpu/gemm_quantized.h"
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/steps.h"
 #include "backends/cpu/tile.h"
@@ -32,6 +33,8 @@ class GemmStep : public Step {
     int64_t rows;
     int64_t columns;
     std::byte* scratch;
+    // In place of the right operand for dot products, and of the left one for packed panels.
+    QuantizedRows weights;
   };
 
   GemmStep(const GemmProblem& problem, GemmLoop loop, const Settings& settings);
@@ -64,6 +67,7 @@ class GemmStep : public Step {
   std::array<Place, GemmLoop::kStreams> places_;
   Place alpha_;
   Place beta_;
+  std::optional<QuantizedOperand> quantized_;
   int64_t block_rows_ = 0;
   int64_t block_columns_ = 0;
   int64_t addend_offset_ = 0;

@@ -140,12 +140,16 @@ class PackedStep final : public GemmStep {
     }
   }
 
-  // Multiplies up to kGroupRows rows with a slab. `left` starts at the slab's first depth.
-  void multiply_group(const Block& block, ConstTile left, int64_t rows, int64_t depth, Tile sums,
-                      bool accumulate) const {
+  // Multiplies up to kGroupRows rows with a slab. Both start where the block's left operand has
+  // `first_row` and `first`.
+  void multiply_group(const Block& block, int64_t first_row, int64_t first, int64_t rows,
+                      int64_t depth, Tile sums) const {
+    ConstTile left = block.left.at(first_row, first);
+    const QuantizedRows weights = block.weights.at(first_row, first);
+    const bool decodes = weights.kernels != nullptr;
     const Tile staged{block.scratch + left_, packed_dtype_, kLeftStride * size_of(compute_),
                       size_of(packed_dtype_), 0};
-    const bool dense = left.has_dense_rows();
+    const bool dense = decodes || left.has_dense_rows();
     const bool in_place = dense && left.dtype == packed_dtype_ && (!paired_ || depth % 2 == 0);
     // Rows that run across memory are transposed a whole group at a time.
     const int64_t batch = dense ? kTileRows : kGroupRows;
@@ -154,18 +158,22 @@ class PackedStep final : public GemmStep {
       const int64_t height = std::min(batch, rows - top);
       for (int64_t k = 0; k == 0 || k < depth; k += run_) {
         const int64_t count = std::min(run_, depth - k);
-        if (!in_place) stage_rows(staged, left.at(top, k), height, count);
+        if (decodes) weights.at(top, k).decode(staged, height, count);
+        if (!decodes && !in_place) stage_rows(staged, left.at(top, k), height, count);
         const ConstTile factors = in_place ? left.at(top, k) : ConstTile(staged);
         TileJob job{};
         job.left_row_stride_bytes = factors.row_stride_bytes;
         job.left_depth_stride_bytes = size_of(compute_);
         job.sums_stride_bytes = sums.row_stride_bytes;
         job.depth = steps(count);
-        job.accumulate = accumulate || k > 0;
+        job.accumulate = first + k > 0;
         if (dense) {
-          job.next = (k + run_ < depth ? left.at(top, k + run_) : left.at(top + batch, 0)).data;
+          const auto [row, at] =
+              k + run_ < depth ? std::pair{top, k + run_} : std::pair{top + batch, int64_t{0}};
+          job.next = decodes ? weights.at(row, at).data : left.at(row, at).data;
           job.next_row_stride_bytes = left.row_stride_bytes;
-          job.next_piece_bytes = (paired_ ? 32 : 16) * left.column_stride_bytes;
+          job.next_piece_bytes = decodes ? block_bytes(weights.format) / 2
+                                         : (paired_ ? 32 : 16) * left.column_stride_bytes;
         }
         for (int64_t row = 0; row < height; row += kTileRows) {
           job.left = factors.at(row, 0).data;
@@ -188,7 +196,7 @@ class PackedStep final : public GemmStep {
       for (int64_t row = 0; row < block.rows; row += kGroupRows) {
         const int64_t rows = std::min(kGroupRows, block.rows - row);
         const Tile sums = all_sums.at(direct || slab_depth_ < total ? row : 0, 0);
-        multiply_group(block, block.left.at(row, first), rows, depth, sums, first > 0);
+        multiply_group(block, row, first, rows, depth, sums);
         if (first + depth == total) finish(block, sums, row, rows);
       }
     }

@@ -28,6 +28,7 @@ struct Product {
   }
   // Whether the depth is the operand's faster axis; `side` is its other one.
   bool lies_along_depth(const Axis& side, int stream) const {
+    if (stream == kRight && problem.quantization) return true;
     const int64_t along_side = std::abs(stride_bits(side, stream));
     const int64_t along_depth = std::abs(stride_bits(loop.depth, stream));
     return along_side == 0 || (along_depth != 0 && along_depth <= along_side);
@@ -61,6 +62,25 @@ void declare_factor(LaunchBuilder& builder, const Product& product, int stream, 
   builder.number(name + "_along_depth", along_depth ? 1 : 0);
 }
 
+// As declare_factor, for a right operand that may be quantised.
+void declare_right(LaunchBuilder& builder, const Product& product, bool along_depth, int width) {
+  const std::optional<Quantization>& quantization = product.problem.quantization;
+  if (!quantization) return declare_factor(builder, product, kRight, along_depth, width);
+  builder.define("BLOCK_BYTES", block_bytes(quantization->format));
+  if (quantization->format == WeightFormat::Int8) {
+    const View& scales = quantization->scales;
+    builder.input("scales", operand_of(scales), {.step_bytes = scales.strides_bytes[0]});
+    return declare_factor(builder, product, kRight, true, width);
+  }
+  // Blocks are read two bytes at a time, and that decides which alignment the kernel relies on.
+  Operand pairs = product.right;
+  pairs.dtype = DType::U16;
+  const int64_t side = stride_bits(product.loop.columns, kRight);
+  builder.input("right", pairs, {.width = width, .stride_bits = side});
+  builder.number("right_side", side);
+  builder.number("right_along_depth", 1);
+}
+
 // Results are written in packs of `width`.
 void declare_results(LaunchBuilder& builder, const Product& product, int width) {
   const GemmProblem& problem = product.problem;
@@ -83,9 +103,10 @@ void declare_results(LaunchBuilder& builder, const Product& product, int width) 
   builder.number("depth", loop.depth.extent);
 }
 
-Launch tiled_launch(Target& target, Product product, std::string& summary) {
+Launch tiled_launch(Target& target, Product product, std::string& summary,
+                    bool tensor_cores = false) {
   const GemmLoop& loop = product.loop;
-  if (loop.rows.extent > 1 &&
+  if (loop.rows.extent > 1 && !product.problem.quantization &&
       std::abs(loop.rows.strides_bytes[kOutput]) < std::abs(loop.columns.strides_bytes[kOutput])) {
     product.transpose();
   }
@@ -94,13 +115,22 @@ Launch tiled_launch(Target& target, Product product, std::string& summary) {
                      pieces_of(loop, 128, 128).count() >= target.device.limits().units;
   const int side = large ? 128 : 64;
   const Nest nest = pieces_of(loop, side, side);
-  append(summary, ", tiles of ", side, " x ", side);
+  append(summary, ", tiles of ", side, " x ", side, tensor_cores ? ", on tensor cores" : "");
 
-  LaunchBuilder builder(target, "gemm", product.problem.compute);
+  LaunchBuilder builder(target, tensor_cores ? "gemm_tensor_cores" : "gemm",
+                        product.problem.compute);
   builder.define("HALVES", side / 64);
-  declare_factor(builder, product, kLeft, product.lies_along_depth(loop.rows, kLeft), 4);
-  declare_factor(builder, product, kRight, product.lies_along_depth(loop.columns, kRight), 4);
-  declare_results(builder, product, 4);
+  if (tensor_cores) {
+    const bool f16 = product.left.dtype == DType::F16;
+    builder.define("MMA", f16 ? "mma_float16" : "mma_bfloat16");
+    builder.define("HALF_BITS(code)", f16 ? "f16_of_f32(code)" : "(BITS_OF_F32(code) >> 16)");
+    builder.settle_for_resident_blocks(1);
+  }
+  const int width = tensor_cores ? 8 : 4;
+  declare_factor(builder, product, kLeft,
+                 tensor_cores || product.lies_along_depth(loop.rows, kLeft), width);
+  declare_right(builder, product, product.lies_along_depth(loop.columns, kRight), width);
+  declare_results(builder, product, tensor_cores ? 2 : 4);
   builder.nest("nest", nest);
   return builder.finish(nest.count());
 }
@@ -135,7 +165,7 @@ Launch few_rows_launch(Target& target, const Product& product, std::string& summ
   builder.define("COLUMNS", columns);
   builder.define("DEPTHS", depths);
   declare_factor(builder, product, kLeft, true, depths);
-  declare_factor(builder, product, kRight, along_depth, along_depth ? depths : columns);
+  declare_right(builder, product, along_depth, along_depth ? depths : columns);
   declare_results(builder, product, columns);
   builder.nest("nest", nest);
   return builder.finish(spread.blocks());
@@ -150,8 +180,18 @@ StepPointer make_step(const GemmProblem& problem, const Settings& settings, Targ
   step->summary =
       text("gemm in ", problem.compute, "\n  batch ", loop.batch, ", ", loop.rows.extent, " rows, ",
            loop.columns.extent, " columns, depth ", loop.depth.extent);
+  if (problem.quantization) {
+    append(step->summary, ", ", name_of(problem.quantization->format), " weights");
+  }
   if (settings.batch_invariant) {
     step->sequence.push_back({tiled_launch(target, product, step->summary)});
+    return step;
+  }
+  if (problem.quantization) {
+    const bool tensor_cores = target.device.limits().tensor_cores && is_half(problem.left.dtype);
+    step->sequence.push_back({loop.rows.extent <= kFewRows
+                                  ? few_rows_launch(target, product, step->summary)
+                                  : tiled_launch(target, product, step->summary, tensor_cores)});
     return step;
   }
   if (loop.columns.extent < std::min(loop.rows.extent, kFewRows + 1)) product.transpose();

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/gemm.cc"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/storage-inl.h"
+#include "backends/cpu/kernels/dots-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
@@ -102,24 +102,6 @@ void multiply_tile(const TileJob& job) {
   }
 }
 
-// Writes the sum of each vector's lanes, by the same tree for each.
-template <class T, int kCount>
-HWY_INLINE void sum_each(Vec<T> (&vectors)[kCount], T* totals) {
-  int count = kCount;
-  HWY_UNROLL(4)
-  for (int lanes = kLanes<T>; lanes > 1; lanes /= 2) {
-    HWY_UNROLL(8)
-    for (int i = 0; i < (kCount + 1) / 2; ++i) {
-      if (2 * i >= count) break;
-      const Vec<T> a = vectors[2 * i];
-      const Vec<T> b = vectors[HWY_MIN(2 * i + 1, count - 1)];
-      vectors[i] = even_lanes(a, b) + odd_lanes(a, b);
-    }
-    count = (count + 1) / 2;
-  }
-  for (int i = 0; i < count; ++i) store(vectors[i], totals + i * kLanes<T>);
-}
-
 constexpr int kDotColumns = 4;
 
 template <class T, Storage kRight, int kRows>
@@ -157,22 +139,7 @@ HWY_FLATTEN void multiply_dots(const DotJob& given) {
     int64_t k = 0;
     for (; k + kLanes<T> <= job.depth; k += kLanes<T>) step(k, Whole{});
     if (k < job.depth) step(k, job.depth - k);
-
-    T totals[kRows * kDotColumns + kLanes<T>];
-    sum_each(sums, totals);
-    for (int i = 0; i < kRows; ++i) {
-      T* to = reinterpret_cast<T*>(job.sums + i * job.sums_stride_bytes) + column;
-      const T* from = totals + i * kDotColumns;
-      if (width == kDotColumns && !job.accumulate) {
-        std::memcpy(to, from, kDotColumns * sizeof(T));
-        continue;
-      }
-      // Integers wrap.
-      using Term = std::conditional_t<std::is_floating_point_v<T>, T, uint64_t>;
-      for (int j = 0; j < width; ++j) {
-        to[j] = job.accumulate ? static_cast<T>(static_cast<Term>(to[j]) + from[j]) : from[j];
-      }
-    }
+    store_dots<kDotColumns>(sums, job, column);
   }
 }
 

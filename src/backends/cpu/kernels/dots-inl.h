@@ -1,0 +1,58 @@
+// The end of every kernel of dot products: from vectors of sums to numbers. Included once for each
+// target.
+
+#if defined(SW_DOTS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SW_DOTS_INL_H_
+#undef SW_DOTS_INL_H_
+#else
+#define SW_DOTS_INL_H_
+#endif
+
+#include "backends/cpu/kernels/storage-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace stridewise::cpu::HWY_NAMESPACE {
+
+// Writes the sum of each vector's lanes, by the same tree for each.
+template <class T, int kCount>
+HWY_INLINE void sum_each(Vec<T> (&vectors)[kCount], T* totals) {
+  int count = kCount;
+  HWY_UNROLL(4)
+  for (int lanes = kLanes<T>; lanes > 1; lanes /= 2) {
+    HWY_UNROLL(8)
+    for (int i = 0; i < (kCount + 1) / 2; ++i) {
+      if (2 * i >= count) break;
+      const Vec<T> a = vectors[2 * i];
+      const Vec<T> b = vectors[HWY_MIN(2 * i + 1, count - 1)];
+      vectors[i] = even_lanes(a, b) + odd_lanes(a, b);
+    }
+    count = (count + 1) / 2;
+  }
+  for (int i = 0; i < count; ++i) store(vectors[i], totals + i * kLanes<T>);
+}
+
+// `sums` has rows of kColumns vectors, for the job's columns from `column` on.
+template <int kColumns, class T, int kCount>
+HWY_INLINE void store_dots(Vec<T> (&sums)[kCount], const DotJob& job, int64_t column) {
+  const int64_t width = HWY_MIN(kColumns, job.columns - column);
+  T totals[kCount + kLanes<T>];
+  sum_each(sums, totals);
+  for (int i = 0; i < kCount / kColumns; ++i) {
+    T* to = reinterpret_cast<T*>(job.sums + i * job.sums_stride_bytes) + column;
+    const T* from = totals + i * kColumns;
+    if (width == kColumns && !job.accumulate) {
+      std::memcpy(to, from, kColumns * sizeof(T));
+      continue;
+    }
+    // Integers wrap.
+    using Term = std::conditional_t<std::is_floating_point_v<T>, T, uint64_t>;
+    for (int j = 0; j < width; ++j) {
+      to[j] = job.accumulate ? static_cast<T>(static_cast<Term>(to[j]) + from[j]) : from[j];
+    }
+  }
+}
+
+}  // namespace stridewise::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
