@@ -3,8 +3,12 @@
 #include <utility>
 
 #include "engines/gemm.h"
+#include "ops/mapping.h"
 #include "ops/quantization.h"
-#include "ops/rules.h"
+
+namespace stridewise::tracer {
+#include "ops/formulas/map/arithmetic.inc"
+}  // namespace stridewise::tracer
 
 namespace stridewise {
 namespace {
@@ -48,12 +52,25 @@ GemmProblem product(Lowering& lowering, View left, View right, const char* right
   return problem;
 }
 
+// With a depth of 1 there is nothing to sum. Writing the output is then all the cost, and the map
+// engine does that in one stream.
+void emit_outer_product(Lowering& lowering, const GemmProblem& problem) {
+  const Formula& formula = tracer::kMap<tracer::Add>;
+  const View& output = problem.output;
+  emit_map(lowering, {&formula,
+                      compute_type(formula.info.domain, output.dtype),
+                      {output},
+                      {problem.addend.value_or(constant(0)).expanded(output.shape),
+                       problem.right.expanded(output.shape), problem.left.expanded(output.shape)}});
+}
+
 // A product with few results and a great depth has no work to share out, so it becomes a batch of
 // products over pieces of the depth, and their sum.
 void emit_product(Lowering& lowering, const GemmProblem& problem) {
   constexpr int64_t kPiece = 4096;
   const View& output = problem.output;
   const int64_t depth = problem.left.shape[-1];
+  if (depth == 1 && !problem.quantization) return emit_outer_product(lowering, problem);
   if (depth < 4 * kPiece || output.count() > 256 || problem.addend || problem.quantization ||
       lowering.settings().batch_invariant) {
     return lowering.emit(output, problem);

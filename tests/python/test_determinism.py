@@ -203,7 +203,7 @@ def test_decoding_agrees_with_prefill(heads, key_heads, tokens, window, dtype, i
         assert_same_bits(np.concatenate(pieces, 1), want)
 
 
-@pytest.mark.usefixtures("_each_instruction_set")
+@each_instruction_set
 @pytest.mark.parametrize("shape", [(8192, 256), (5003, 200), (777, 97)])
 def test_a_sum_keeps_its_bits_when_threads_change_its_strategy(shape):
     x = normal(*shape)
@@ -211,3 +211,13 @@ def test_a_sum_keeps_its_bits_when_threads_change_its_strategy(shape):
     joined = sw.sum(x, 0)
     sw.set_num_threads(3)
     assert_same_bits(sw.sum(x, 0), joined)
+
+
+@each_instruction_set
+def test_a_small_product_has_the_same_bits_in_any_batch():
+    a, b, out = normal(50, 4, 7), normal(50, 7, 5), normal(50, 4, 5)
+    assert "a product in each lane" in sw.plan("gemm", a, b).explain()
+    sw.set_batch_invariant(True)
+    for alpha, beta in ((1, 0), (0.3, 0), (0.3, -1.7)):
+        alone = [sw.gemm(a[i], b[i], alpha, beta, out[i].copy()) for i in range(len(a))]
+        assert_same_bits(sw.gemm(a, b, alpha, beta, out.copy()), alone)

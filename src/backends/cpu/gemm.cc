@@ -158,7 +158,7 @@ std::string GemmStep::explain() const {
 }
 
 // Batch invariance allows no choice that depends on the rows and changes the order of a sum. Dots
-// have an order of their own, so the right operand alone decides for them; the other two then share
+// have an order of their own, so the right operand alone decides for them; the others then share
 // one order, in either orientation.
 StepPointer make_step(const GemmProblem& problem, const Settings& settings) {
   Orientation given{problem, plan_loop(problem)};
@@ -166,6 +166,7 @@ StepPointer make_step(const GemmProblem& problem, const Settings& settings) {
   if (settings.batch_invariant && given.suits_dots()) {
     return make_dot_step(given.problem, given.loop, settings);
   }
+  if (suits_small_step(given.loop)) return make_small_step(problem, given.loop, settings);
   Orientation transposed = given;
   transposed.transpose();
   const Orientation& narrow =

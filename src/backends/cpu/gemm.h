@@ -88,4 +88,10 @@ StepPointer make_dot_step(const GemmProblem& problem, const GemmLoop& loop,
 StepPointer make_streamed_step(const GemmProblem& problem, const GemmLoop& loop,
                                const Settings& settings);
 
+// For a batch of small matrices, with a product in each lane. It has tasks of its own, and the
+// order of the packed strategy.
+bool suits_small_step(const GemmLoop& loop);
+StepPointer make_small_step(const GemmProblem& problem, const GemmLoop& loop,
+                            const Settings& settings);
+
 }  // namespace stridewise::cpu

@@ -7,6 +7,7 @@
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/kernels/dots-inl.h"
+#include "backends/cpu/kernels/lanewise.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
@@ -144,6 +145,28 @@ HWY_FLATTEN void multiply_dots(const DotJob& given) {
 }
 
 template <class T>
+void multiply_lanewise(const LanewiseJob& given) {
+  const LanewiseJob job = given;
+  for (int64_t lane = 0; lane < job.count; lane += kLanes<T>) {
+    const auto at = [&](int64_t element) { return element * job.stride_bytes + lane * sizeof(T); };
+    // Stale values in the spare lanes could be denormals, which are slow.
+    const Condition<T> used = first_lanes<T>(job.count - lane);
+    for (int64_t i = 0; i < job.rows; ++i) {
+      for (int64_t j = 0; j < job.columns; ++j) {
+        Vec<T> sum(0);
+        for (int64_t k = 0; k < job.depth; ++k) {
+          const Vec<T> left = select(used, load<T>(job.left + at(i * job.depth + k)), Vec<T>(0));
+          const Vec<T> right =
+              select(used, load<T>(job.right + at(k * job.columns + j)), Vec<T>(0));
+          sum = multiply_add(left, right, sum);
+        }
+        store(sum, job.sums + at(i * job.columns + j));
+      }
+    }
+  }
+}
+
+template <class T>
 void blend(std::byte* sums, int64_t stride_bytes, const std::byte* addend,
            int64_t addend_stride_bytes, int64_t rows, int64_t columns, double alpha, double beta) {
   for (int64_t row = 0; row < rows; ++row) {
@@ -222,6 +245,8 @@ constexpr GemmKernels make_gemm_kernels() {
 
 constexpr std::array kGemmKernels = {make_gemm_kernels<float>(), make_gemm_kernels<double>(),
                                      make_gemm_kernels<int32_t>(), make_gemm_kernels<int64_t>()};
+constexpr std::array kLanewiseKernels = {&multiply_lanewise<float>, &multiply_lanewise<double>,
+                                         &multiply_lanewise<int32_t>, &multiply_lanewise<int64_t>};
 
 }  // namespace
 }  // namespace stridewise::cpu::HWY_NAMESPACE
@@ -229,10 +254,20 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace stridewise::cpu {
+namespace {
+
+int index_of(DType compute) {
+  return (is_float(compute) ? 0 : 2) + (size_of(compute) == 8 ? 1 : 0);
+}
+
+}  // namespace
 
 const GemmKernels& gemm_kernels(InstructionSet set, DType compute) {
-  const int index = (is_float(compute) ? 0 : 2) + (size_of(compute) == 8 ? 1 : 0);
-  return (*SW_FOR_INSTRUCTION_SET(set, kGemmKernels))[index];
+  return (*SW_FOR_INSTRUCTION_SET(set, kGemmKernels))[index_of(compute)];
+}
+
+LanewiseKernel lanewise_kernel(InstructionSet set, DType compute) {
+  return (*SW_FOR_INSTRUCTION_SET(set, kLanewiseKernels))[index_of(compute)];
 }
 
 double spin_multiply_adds(InstructionSet set, int64_t rounds) {
