@@ -12,6 +12,7 @@ void declare_activations(Registry& registry);
 void declare_arithmetic(Registry& registry);
 void declare_attention(Registry& registry);
 void declare_conversions(Registry& registry);
+void declare_ctc(Registry& registry);
 void declare_extrema(Registry& registry);
 void declare_indexing(Registry& registry);
 void declare_norms(Registry& registry);
@@ -31,6 +32,7 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_arithmetic,   //
     declare_attention,    //
     declare_conversions,  //
+    declare_ctc,  //
     declare_extrema,      //
     declare_indexing,     //
     declare_norms,        //

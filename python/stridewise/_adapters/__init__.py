@@ -1,5 +1,6 @@
 """Operators whose Python form is not their schema. Each calls its namesake in `_operators`."""
 
+from stridewise._adapters.ctc import ctc_loss, ctc_loss_backward, ctc_loss_v2, ctc_loss_v2_grad
 from stridewise._adapters.quantization import ascend_quant, quantize
 from stridewise._adapters.reductions import equal
 from stridewise._adapters.selection import nonzero, topkrouter, topksoftmax
@@ -7,6 +8,10 @@ from stridewise._adapters.softmaxes import log_softmax, softmax
 
 __all__ = [
     "ascend_quant",
+    "ctc_loss",
+    "ctc_loss_backward",
+    "ctc_loss_v2",
+    "ctc_loss_v2_grad",
     "equal",
     "log_softmax",
     "quantize",
