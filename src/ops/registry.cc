@@ -11,10 +11,12 @@ namespace stridewise {
 void declare_activations(Registry& registry);
 void declare_arithmetic(Registry& registry);
 void declare_attention(Registry& registry);
+void declare_classification(Registry& registry);
 void declare_conversions(Registry& registry);
 void declare_ctc(Registry& registry);
 void declare_extrema(Registry& registry);
 void declare_indexing(Registry& registry);
+void declare_linear_cross_entropy(Registry& registry);
 void declare_norms(Registry& registry);
 void declare_optimizers(Registry& registry);
 void declare_products(Registry& registry);
@@ -31,10 +33,12 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_activations,  //
     declare_arithmetic,   //
     declare_attention,    //
+    declare_classification,  //
     declare_conversions,  //
     declare_ctc,  //
     declare_extrema,      //
     declare_indexing,     //
+    declare_linear_cross_entropy,  //
     declare_norms,        //
     declare_optimizers,   //
     declare_products,     //

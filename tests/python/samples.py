@@ -123,6 +123,14 @@ SAMPLES = {
         Sample(f"{ATTENTION}.bool_mask", "float16", (1, 1, 20, 70, 16, 16)),
         Sample(f"{ATTENTION}.additive_mask", "float64", (1, 1, 3, 9, 5, 7), "record"),
     ],
+    "losses": [
+        Sample("cross_entropy.smoothed", "float32", (3, 70)),
+        Sample("cross_entropy_backward.ignoring", "bfloat16", (3, 72), output="input"),
+        Sample("ctc_loss.mean", "float32", (5, 3, 4, 3)),
+        Sample("ctc_loss_backward.none", "bfloat16", (5, 2, 4, 3), "stepped"),
+        Sample("ctc_loss_v2", "float16", (5, 2, 4, 3), "record"),
+        Sample("ctc_loss_v2_grad", "float64", (5, 2, 4, 3)),
+    ],
     "select": [
         Sample("sample.greedy", "bfloat16", (2, 300)),
         Sample("sample.all", "float32", (300,)),
