@@ -19,12 +19,14 @@ void declare_indexing(Registry& registry);
 void declare_linear_cross_entropy(Registry& registry);
 void declare_norms(Registry& registry);
 void declare_optimizers(Registry& registry);
+void declare_pointwise_losses(Registry& registry);
 void declare_products(Registry& registry);
 void declare_quantization(Registry& registry);
 void declare_rope(Registry& registry);
 void declare_routing(Registry& registry);
 void declare_selection(Registry& registry);
 void declare_softmaxes(Registry& registry);
+void declare_statistics(Registry& registry);
 void declare_sums(Registry& registry);
 
 namespace {
@@ -41,12 +43,14 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_linear_cross_entropy,  //
     declare_norms,        //
     declare_optimizers,   //
+    declare_pointwise_losses,  //
     declare_products,     //
     declare_quantization, //
     declare_rope,         //
     declare_routing,  //
     declare_selection,  //
     declare_softmaxes,    //
+    declare_statistics,   //
     declare_sums,         //
 };
 

@@ -74,6 +74,12 @@ SAMPLES = {
         Sample("amax", "float64", ((3, 129), 1), "unaligned"),
         Sample("argmax", "bfloat16", ((2, 20_000), 1)),
         Sample("argmax", "float32", ((300, 9), 0)),
+        Sample("any", "int16", ((33, 72), 0)),
+        Sample("logsumexp", "float16", ((3, 600), 1)),
+        Sample("var_mean", "float32", ((4100, 5), 0)),
+        Sample("std_mean", "bfloat16", ((2, 20_000), 1), output="stepped"),
+        Sample("smooth_l1_loss.sum", "bfloat16", ((200, 24), (200, 1))),
+        Sample("mse_loss.weighted", "float32", ((8193,), (8193,))),
     ],
     "rows": [
         Sample("softmax.last", "float32", (70, 3)),

@@ -60,7 +60,7 @@ def test_row_agrees_with_torch(op, torch):
         keywords = {
             name: torch.from_numpy(v.copy()) if isinstance(v, np.ndarray) else v
             for name, v in drawn(op, dtype, size, values).items()
-            if v is not None or (name == "dim" and op.name == "sum")
+            if v is not None or (name == "dim" and op.name in ("sum", "mean"))
         }
         torch.testing.assert_close(
             as_tuple(getattr(sw, op.name)(**keywords)),

@@ -2,7 +2,7 @@
 
 from stridewise._adapters.ctc import ctc_loss, ctc_loss_backward, ctc_loss_v2, ctc_loss_v2_grad
 from stridewise._adapters.quantization import ascend_quant, quantize
-from stridewise._adapters.reductions import equal
+from stridewise._adapters.reductions import equal, std, std_mean, var, var_mean
 from stridewise._adapters.selection import nonzero, topkrouter, topksoftmax
 from stridewise._adapters.softmaxes import log_softmax, softmax
 
@@ -16,5 +16,9 @@ __all__ = [
     "log_softmax",
     "quantize",
     "softmax",
+    "std",
+    "std_mean",
+    "var",
+    "var_mean",
 ]
 __all__ += ["nonzero", "topkrouter", "topksoftmax"]
