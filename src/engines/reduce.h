@@ -43,6 +43,8 @@ struct ReduceProblem {
   std::vector<View> outputs;
   std::vector<View> inputs;
   std::vector<Place> scalars = {};
+  // For a search: a state that is not 0 is the last, so a back end may leave the rest unread.
+  bool ends_when_found = false;
 };
 
 // The number of elements behind each output element, as a scalar for `finish`.

@@ -56,7 +56,8 @@ void emit_question(Lowering& lowering, Question question, const View& output, co
                             wrapping_type(a.dtype),
                             {output},
                             {a, b.expanded(a.shape), equals.expanded(a.shape)},
-                            {{.constant = question == Question::SomeDiffer ? 0.0 : 1.0}}});
+                            {{.constant = question == Question::SomeDiffer ? 0.0 : 1.0}},
+                            /*ends_when_found=*/true});
 }
 
 template <Question kQuestion>

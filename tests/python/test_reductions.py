@@ -119,6 +119,18 @@ def test_equal():
     assert sw.equal(sw.asarray(x), sw.asarray(x)) is True
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_search_that_ends_early(threads):
+    sw.set_num_threads(threads)
+    zeros = np.zeros(100_000, F32)
+    for place in (0, 8192, 50_000, -1):
+        x = zeros.copy()
+        x[place] = NAN
+        assert (sw.equal(x, zeros), sw.any(x), sw.all(x == 0)) == (False, True, False)
+        assert sw.any(np.stack([x, zeros]), 1).tolist() == [True, False]
+    assert sw.equal(zeros, zeros)
+
+
 def test_equal_of_different_shapes(ops):
     for a, b in (((3,), (1, 3)), ((2, 3), (3, 2)), ((0,), (0, 2)), ((), (1,))):
         assert ops.equal(np.ones(a, F32), np.ones(b, F32)) is False

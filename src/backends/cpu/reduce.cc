@@ -9,11 +9,16 @@
 namespace stridewise::cpu {
 namespace {
 
+// How a kernel reads one row of states.
+constexpr Operand kPlanes[kMaxFoldValues] = {};
+
 // One input of an outer fold: a matrix for each index along the folded axis.
 struct Stack {
   const PassOperand* input;  // null for a plane of states that this task has made
   ConstTile first;
   int64_t step_bytes;
+
+  bool is_staged_by_leaf() const { return input != nullptr && input->staged_as && step_bytes != 0; }
 };
 
 // What an outer fold merges: `length` matrices, of which matrix r belongs to lane r % 2^lane_bits.
@@ -52,6 +57,7 @@ class ReduceStep final : public Step {
         mover_(move_kernels(set_)),
         lanes_(mover_.vector_bytes / size_of(compute_)),
         loop_(plan_loop(problem)),
+        searches_(problem.ends_when_found && loop_.kept.count() == 1),
         passes_(plan_passes(problem, settings, shared_)) {}
 
   void run(const Frame& frame) const override {
@@ -65,12 +71,7 @@ class ReduceStep final : public Step {
     for (const ReducePass& pass : passes_) {
       parallel_for(pass.threads, pass.tasks.count(), Schedule::Even,
                    [&](int64_t begin, int64_t end, int thread) {
-                     std::byte* scratch =
-                         frame.scratch + shared_.bytes() + thread * pass.thread_bytes;
-                     Cursor cursor(pass.tasks, begin);
-                     for (int64_t task = begin; task < end; ++task, cursor.advance()) {
-                       run_task(task_at(frame, pass, cursor, scratch), scalars);
-                     }
+                     run_tasks(frame, pass, begin, end, thread, scalars);
                    });
     }
   }
@@ -123,28 +124,48 @@ class ReduceStep final : public Step {
                std::byte* scratch) const {
     const int64_t chunk = kMaxFoldBytes >> bits_for(size_of(compute_));
     const int64_t first = cursor.index(-2) * chunk;
-    return {frame,
-            pass,
-            cursor,
-            pass.lifts() ? kernels_.elements : kernels_.states,
-            scratch,
-            first,
-            std::min(chunk, pass.folded.extent - first),
-            std::min(pass.tile_rows, pass.rows.extent - cursor.index(-3) * pass.tile_rows),
-            std::min(pass.tile_columns, pass.columns.extent - cursor.index(-1) * pass.tile_columns)};
+    return {
+        frame,
+        pass,
+        cursor,
+        pass.lifts() ? kernels_.elements : kernels_.states,
+        scratch,
+        first,
+        std::min(chunk, pass.folded.extent - first),
+        std::min(pass.tile_rows, pass.rows.extent - cursor.index(-3) * pass.tile_rows),
+        std::min(pass.tile_columns, pass.columns.extent - cursor.index(-1) * pass.tile_columns)};
   }
 
-  void run_task(const Task& task, const std::byte* scalars) const {
-    const ReducePass& pass = task.pass;
-    const States result{task.scratch, pass.plane_bytes};
-    if (pass.strategy == FoldStrategy::Inner) {
+  void run_tasks(const Frame& frame, const ReducePass& pass, int64_t begin, int64_t end, int thread,
+                 const std::byte* scalars) const {
+    std::byte* scratch = frame.scratch + shared_.bytes() + thread * pass.thread_bytes;
+    const States result{scratch, pass.plane_bytes};
+    const bool may_end = searches_ && pass.tile_rows * pass.tile_columns == 1;
+    bool found = false;
+    Cursor cursor(pass.tasks, begin);
+    for (int64_t index = begin; index < end; ++index, cursor.advance()) {
+      const Task task = task_at(frame, pass, cursor, scratch);
+      // Once found, the state stays in place and stands for the remaining chunks.
+      if (!found) fold(task, result);
+      found = may_end && std::any_of(scratch, scratch + size_of(compute_),
+                                     [](std::byte bits) { return bits != std::byte{0}; });
+      if (pass.finishes()) kernels_.finish(result, task.rows * task.columns, scalars);
+      write(task, result);
+    }
+  }
+
+  void fold(const Task& task, const States& result) const {
+    if (task.pass.strategy == FoldStrategy::Inner) {
       fold_along(task, result);
-    } else if (pass.strategy == FoldStrategy::Joined && task.length >= lanes_) {
+    } else if (task.pass.strategy == FoldStrategy::Joined && task.length >= lanes_) {
       fold_joined(task, result);
     } else {
       fold_tree(task, tree_of(task), result);
     }
-    if (pass.finishes()) kernels_.finish(result, task.rows * task.columns, scalars);
+  }
+
+  void write(const Task& task, const States& result) const {
+    const ReducePass& pass = task.pass;
     std::byte* plane = result.data;
     for (const PassOperand& output : pass.outputs) {
       const Tile tile = task.tile_of(output);
@@ -187,7 +208,8 @@ class ReduceStep final : public Step {
   }
 
   Tree tree_of(const Task& task) const {
-    Tree tree{{}, 0, task.length, task.rows, task.columns, bits_for(lanes_), task.first_position, 1};
+    Tree tree{{}, 0, task.length, task.rows, task.columns, bits_for(lanes_), task.first_position,
+              1};
     for (const PassOperand& input : task.pass.inputs) {
       tree.stacks[tree.inputs++] = {&input, task.tile_of(input),
                                     task.pass.folded.strides_bytes[input.stream]};
@@ -230,9 +252,9 @@ class ReduceStep final : public Step {
 
     Tree tree{{}, formula_.planes, lanes_, 1, task.columns};
     for (int plane = 0; plane < tree.inputs; ++plane) {
-      tree.stacks[plane] = {
-          nullptr, dense_tile(lanes.data + plane * lanes.plane_stride_bytes, compute_, 0),
-          row_bytes};
+      tree.stacks[plane] = {nullptr,
+                            dense_tile(lanes.data + plane * lanes.plane_stride_bytes, compute_, 0),
+                            row_bytes};
     }
     fold_tree(task, tree, result);
   }
@@ -243,18 +265,33 @@ class ReduceStep final : public Step {
     const Tree& tree;
     int step_bits;
     Operand leaves[kMaxFoldValues];
+    // The leaves of two levels are single rows, evenly spaced and read in place.
+    bool is_regular = tree.rows == 1 && step_bits >= 6;
+
+    // Along the folded axis; past its end if the leaf is absent.
+    int64_t index_of(int64_t leaf) const {
+      const int64_t lane = leaf >> step_bits;
+      if ((lane >> tree.lane_bits) != 0) return tree.length;
+      return ((leaf - (lane << step_bits)) << tree.lane_bits) + lane;
+    }
+    const FoldKernels& leaf_kernels(const ReduceKernels& all) const {
+      return tree.stacks[0].input != nullptr ? task.kernels : all.states;
+    }
   };
 
   void fold_tree(const Task& task, const Tree& tree, const States& result) const {
     Walk walk{task, tree, bits_for(((tree.length - 1) >> tree.lane_bits) + 1), {}};
     for (int k = 0; k < tree.inputs; ++k) {
       const Stack& stack = tree.stacks[k];
+      walk.is_regular = walk.is_regular && !stack.is_staged_by_leaf();
       // An input that is the same in every leaf is staged once.
       walk.leaves[k] =
           stack.input != nullptr && stack.input->staged_as && stack.step_bytes == 0
               ? stage(task, *stack.input, stack.first, tree.rows, tree.columns)
               : Operand{const_cast<std::byte*>(stack.first.data), stack.first.row_stride_bytes,
-                        stack.input != nullptr ? prefetch_distance_across(tree, stack) : 0,
+                        stack.input != nullptr && !task.pass.cached
+                            ? prefetch_distance_across(tree, stack)
+                            : 0,
                         stack.input != nullptr ? stack.input->storage : Storage::Native};
     }
     fold_subtree(walk, std::max(bits_for(tree.length) - 1, 0) / 3, 0, result);
@@ -266,39 +303,68 @@ class ReduceStep final : public Step {
     const Tree& tree = walk.tree;
     const int first_tile =
         (task.pass.strategy == FoldStrategy::Joined ? 1 : 0) + (level - 1) * kFoldRadix;
+    if (level == 1 && walk.is_regular &&
+        walk.index_of(first_leaf + kFoldRadix * kFoldRadix - 1) < tree.length) {
+      return fold_two_levels(walk, first_leaf, spare_states(task, first_tile), result);
+    }
     Leaf leaves[kFoldRadix];
     unsigned present = 0;
     for (int i = 0; i < kFoldRadix; ++i) {
       const int64_t leaf = first_leaf + (int64_t{i} << (3 * level));
-      const int64_t lane = leaf >> walk.step_bits;
-      const int64_t index = ((leaf - (lane << walk.step_bits)) << tree.lane_bits) + lane;
-      if ((lane >> tree.lane_bits) != 0 || index >= tree.length) continue;
+      const int64_t index = walk.index_of(leaf);
+      if (index >= tree.length) continue;
       present |= 1U << i;
-      leaves[i].position = tree.first_position + index * tree.leaf_positions;
       if (level == 0) {
         find_leaf(walk, index, i, leaves[i]);
         continue;
       }
       const States states = spare_states(task, first_tile + i);
       fold_subtree(walk, level - 1, leaf, states);
-      for (int plane = 0; plane < formula_.planes; ++plane) {
-        leaves[i].data[plane] = states.data + plane * states.plane_stride_bytes;
-      }
+      point_to(states, leaves[i]);
     }
     if (level > 0) {
-      static constexpr Operand kPlanes[kMaxFoldValues] = {};
       return kernels_.states.across(
           {kPlanes, leaves, present, 1, tree.rows * tree.columns, 0, result});
     }
-    (tree.stacks[0].input != nullptr ? task.kernels : kernels_.states)
-        .across({walk.leaves, leaves, present, tree.rows, tree.columns, tree.row_positions, result});
+    walk.leaf_kernels(kernels_).across(
+        {walk.leaves, leaves, present, tree.rows, tree.columns, tree.row_positions, result});
+  }
+
+  // Narrow rows are too little work for a call each: the groups of leaves go as the rows of one.
+  void fold_two_levels(Walk& walk, int64_t first_leaf, States groups, const States& result) const {
+    const Tree& tree = walk.tree;
+    const int64_t group_step = int64_t{kFoldRadix} << tree.lane_bits;
+    Operand inputs[kMaxFoldValues];
+    for (int k = 0; k < tree.inputs; ++k) {
+      inputs[k] = walk.leaves[k];
+      inputs[k].row_stride_bytes = group_step * tree.stacks[k].step_bytes;
+    }
+    Leaf leaves[kFoldRadix];
+    for (int i = 0; i < kFoldRadix; ++i)
+      find_leaf(walk, walk.index_of(first_leaf + i), i, leaves[i]);
+    groups.plane_stride_bytes *= kFoldRadix;
+    walk.leaf_kernels(kernels_).across({inputs, leaves, kAllLeaves, kFoldRadix, tree.columns,
+                                        group_step * tree.leaf_positions, groups});
+    for (int i = 0; i < kFoldRadix; ++i) {
+      point_to({groups.data + i * tree.columns * size_of(compute_), groups.plane_stride_bytes},
+               leaves[i]);
+    }
+    kernels_.states.across({kPlanes, leaves, kAllLeaves, 1, tree.columns, 0, result});
+  }
+
+  void point_to(const States& states, Leaf& leaf) const {
+    leaf.position = 0;
+    for (int plane = 0; plane < formula_.planes; ++plane) {
+      leaf.data[plane] = states.data + plane * states.plane_stride_bytes;
+    }
   }
 
   void find_leaf(Walk& walk, int64_t index, int slot, Leaf& leaf) const {
     const Tree& tree = walk.tree;
+    leaf.position = tree.first_position + index * tree.leaf_positions;
     for (int k = 0; k < tree.inputs; ++k) {
       const Stack& stack = tree.stacks[k];
-      if (stack.input != nullptr && stack.input->staged_as && stack.step_bytes != 0) {
+      if (stack.is_staged_by_leaf()) {
         walk.leaves[k] =
             stage(walk.task, *stack.input, stack.first.shifted(index * stack.step_bytes), tree.rows,
                   tree.columns, slot);
@@ -317,6 +383,7 @@ class ReduceStep final : public Step {
   const MoveKernels& mover_;
   int64_t lanes_;
   ReduceLoop loop_;
+  bool searches_;  // for one result, which may be known early
   ScratchLayout shared_;
   std::vector<ReducePass> passes_;
 };

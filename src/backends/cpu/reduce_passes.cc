@@ -47,12 +47,15 @@ class PassPlanner {
     pass.columns = pass.tasks.take_last();
     pass.rows = pass.tasks.take_last();
     const int64_t length = std::min(pass.folded.extent, kMaxFoldBytes / size_);
-    choose_tiles(pass, length, pass.tasks.count() * chunks.extent);
+    const int64_t others = pass.tasks.count();
+    choose_tiles(pass, length, others * chunks.extent);
     route_inputs(pass, length);
     pass.tasks.axes.push_back(pass.rows.in_steps_of(pass.tile_rows));
     pass.tasks.axes.push_back(chunks);
     pass.tasks.axes.push_back(pass.columns.in_steps_of(pass.tile_columns));
     pass.threads = static_cast<int>(std::min<int64_t>(pass.threads, pass.tasks.count()));
+    const int64_t elements = pass.folded.extent * pass.rows.extent * pass.columns.extent * others;
+    pass.cached = elements * size_of(pass.inputs[0].dtype) <= pass.threads * level2_cache_bytes();
     return pass;
   }
 

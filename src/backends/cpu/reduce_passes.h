@@ -51,6 +51,7 @@ struct ReducePass {
   int64_t tile_rows;
   int64_t tile_columns;
   int threads;
+  bool cached;  // a thread's share of the first input fits its second-level cache
   // Each thread's scratch: the result's planes, tiles of states, and then the staged inputs.
   int64_t plane_bytes;
   int64_t thread_bytes;

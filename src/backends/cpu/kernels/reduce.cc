@@ -137,6 +137,8 @@ struct CompiledFold {
   }();
   static_assert(kInputs <= kMaxFoldValues && F::kPlanes <= kMaxFoldValues);
   using Inputs = std::array<Operand, kInputs>;
+  // Such a fold is little more than its loads, so its loops get the unrolled forms as well.
+  static constexpr bool kLight = !kLifts && kInputs == 1;
 
   template <class V>
   static HWY_INLINE V load_input(const Operand& input, int64_t column, auto count) {
@@ -191,7 +193,10 @@ struct CompiledFold {
     }
     HWY_UNROLL(1)
     for (bool first = true; column < length; column += kBlock, first = false) {
-      const State state = read_end(inputs, column, positions, length - column);
+      const State state =
+          kLight && length - column >= kBlock
+              ? Merging::template collapse<V>(read(inputs, column, positions, Whole{}))
+              : read_end(inputs, column, positions, length - column);
       count += first ? 1 : 0;
       states[count - 1] = first ? state : F::merge(states[count - 1], state);
       positions = positions + V(kBlock);
@@ -251,10 +256,58 @@ struct CompiledFold {
     write_planes(halves[0], job.result, row * job.columns + column);
   }
 
+  // Merges kCount leaves of a light fold from `starts`.
+  template <class V, Storage kStorage, int kCount>
+  static HWY_INLINE StateOf<V> fold_whole(std::byte* const* starts, int64_t prefetch_bytes,
+                                          int64_t column, auto count) {
+    if constexpr (kCount == 1) {
+      return {load_among<V, kStorage>({starts[0], 0, prefetch_bytes, kStorage}, column, count)};
+    } else {
+      constexpr int kHalf = kCount / 2;
+      return F::merge(
+          fold_whole<V, kStorage, kHalf>(starts, prefetch_bytes, column, count),
+          fold_whole<V, kStorage, kHalf>(starts + kHalf, prefetch_bytes, column, count));
+    }
+  }
+
+  // For a light fold with all its leaves.
+  template <Storage kStorage>
+  static HWY_INLINE void across_whole(const AcrossJob& job, const Operand& input) {
+    using Pair = Twin<Vec<T>>;
+    std::byte* starts[kFoldRadix];
+    for (int i = 0; i < kFoldRadix; ++i) starts[i] = const_cast<std::byte*>(job.leaves[i].data[0]);
+    for (int64_t row = 0; row < job.rows; ++row) {
+      const int64_t first = row * job.columns;
+      int64_t column = 0;
+      for (; column + 2 * kWidth <= job.columns; column += 2 * kWidth) {
+        write_planes(
+            fold_whole<Pair, kStorage, kFoldRadix>(starts, input.prefetch_bytes, column, Whole{}),
+            job.result, first + column);
+      }
+      HWY_UNROLL(1)
+      for (; column < job.columns; column += kWidth) {
+        write_planes(fold_whole<Vec<T>, kStorage, kFoldRadix>(starts, input.prefetch_bytes, column,
+                                                              job.columns - column),
+                     job.result, first + column);
+      }
+      for (std::byte*& start : starts) start += input.row_stride_bytes;
+    }
+  }
+
   static HWY_FLATTEN void across(const AcrossJob& given) {
     const AcrossJob job = given;
     Inputs inputs;
     std::memcpy(inputs.data(), job.inputs, sizeof(inputs));
+    if constexpr (kLight && std::is_floating_point_v<T>) {
+      if (job.present == kAllLeaves) {
+        if constexpr (kSingle<Vec<T>>) {
+          if (inputs[0].storage == Storage::BF16)
+            return across_whole<Storage::BF16>(job, inputs[0]);
+          if (inputs[0].storage == Storage::F16) return across_whole<Storage::F16>(job, inputs[0]);
+        }
+        return across_whole<Storage::Native>(job, inputs[0]);
+      }
+    }
     for (int64_t row = 0; row < job.rows; ++row) {
       int64_t column = 0;
       for (; column + kBlock <= job.columns; column += kBlock) {

@@ -12,6 +12,7 @@ namespace stridewise::cpu {
 
 inline constexpr int64_t kMaxFoldBytes = 32768;  // of the compute type, in one row
 inline constexpr int kFoldRadix = 8;
+inline constexpr unsigned kAllLeaves = (1U << kFoldRadix) - 1;
 
 // Adjacent states, with a vector to spare in each plane.
 struct States {
