@@ -25,6 +25,7 @@ void declare_quantization(Registry& registry);
 void declare_rope(Registry& registry);
 void declare_routing(Registry& registry);
 void declare_selection(Registry& registry);
+void declare_serving(Registry& registry);
 void declare_softmaxes(Registry& registry);
 void declare_statistics(Registry& registry);
 void declare_sums(Registry& registry);
@@ -49,6 +50,7 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_rope,         //
     declare_routing,  //
     declare_selection,  //
+    declare_serving,      //
     declare_softmaxes,    //
     declare_statistics,   //
     declare_sums,         //

@@ -79,11 +79,12 @@ def gemm(a, b, alpha, beta, out):
     return alpha * (a @ b) + (beta * out if beta else 0)
 
 
-def attention(
-    query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False, window=None
-):
-    if enable_gqa:
-        key, value = (t.repeat(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+def repeated_heads(tensor, query, enable_gqa):
+    return tensor.repeat(query.shape[-3] // tensor.shape[-3], -3) if enable_gqa else tensor
+
+
+def attention_scores(query, key, attn_mask=None, is_causal=False, scale=None, window=None):
+    """-inf where a key is hidden."""
     queries, keys = query.shape[-2], key.shape[-2]
     scores = query @ key.swapaxes(-1, -2) * (scale or 1 / math.sqrt(query.shape[-1]))
     visible = np.ones(scores.shape, bool)
@@ -95,9 +96,69 @@ def attention(
     if attn_mask is not None:
         visible &= attn_mask if attn_mask.dtype == BOOL else attn_mask != -np.inf
         scores = scores if attn_mask.dtype == BOOL else scores + attn_mask
-    weights = np.where(visible, softmax(np.where(visible, scores, -np.inf), -1), 0)
-    poisoned = visible.astype("f4") @ np.isnan(value).astype("f4") > 0
-    return np.where(poisoned, np.nan, weights @ np.nan_to_num(value))
+    return np.where(visible, scores, -np.inf)
+
+
+def visible_product(weights, visible, rows):
+    """weights @ rows, in which a NaN of `rows` passes only where it is visible."""
+    poisoned = visible.astype("f4") @ np.isnan(rows).astype("f4") > 0
+    return np.where(poisoned, np.nan, np.where(visible, weights, 0) @ np.nan_to_num(rows))
+
+
+def attention(query, key, value, attn_mask=None, enable_gqa=False, return_lse=False, **options):
+    key, value = (repeated_heads(t, query, enable_gqa) for t in (key, value))
+    scores = attention_scores(query, key, attn_mask, **options)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        output = visible_product(softmax(scores, -1), scores != -np.inf, value)
+        if not return_lse:
+            return output
+        return output, np.logaddexp.reduce(scores, -1, initial=-np.inf)
+
+
+def attention_backward(grad, query, key, value, enable_gqa=False, change=np.positive, **options):
+    """With change=np.abs, the sums of the magnitudes of each gradient's terms."""
+    keys, values = (repeated_heads(t, query, enable_gqa) for t in (key, value))
+    scores = attention_scores(query, keys, **options)
+    visible = scores != -np.inf
+    with np.errstate(invalid="ignore"):
+        weights = np.where(visible, softmax(scores, -1), 0)
+    slopes = np.where(visible, change(grad) @ change(values).swapaxes(-1, -2), 0)
+    slopes = weights * (slopes + change(-(weights * slopes).sum(-1, keepdims=True)))
+    slopes *= options.get("scale") or 1 / math.sqrt(query.shape[-1])
+
+    def summed(left, rows, tensor, axes):
+        terms = visible_product(left.swapaxes(*axes), visible.swapaxes(*axes), change(rows))
+        if enable_gqa:
+            *batch, heads, length, width = terms.shape
+            own = tensor.shape[-3]
+            terms = terms.reshape(*batch, own, heads // own, length, width).sum(-3)
+        shape = (1,) * (terms.ndim - tensor.ndim) + tensor.shape
+        return terms.sum(tuple(i for i, n in enumerate(shape) if n == 1)).reshape(tensor.shape)
+
+    return (
+        summed(slopes, keys, query, (-1, -1)),
+        summed(slopes, query, key, (-1, -2)),
+        summed(weights, grad, value, (-1, -2)),
+    )
+
+
+def paged_attention(
+    q, k_cache, v_cache, block_tables, seq_lens, cum_seq_lens_q=None, alibi_slopes=None, **options
+):
+    starts = range(len(q) + 1) if cum_seq_lens_q is None else cum_seq_lens_q.tolist()
+    output, lse = np.zeros((*q.shape[:2], v_cache.shape[-1]), q.dtype), np.zeros_like(q[..., 0])
+    common = options | {"is_causal": "bottom_right", "enable_gqa": True, "return_lse": True}
+    for s, length in enumerate(seq_lens.tolist()):
+        own = slice(starts[s], starts[s + 1])
+        tokens, queries = np.arange(length), q[own].swapaxes(0, 1)
+        entries, rows = np.divmod(tokens, k_cache.shape[2])
+        pages = block_tables[s, entries].astype(np.int64).clip(0, len(k_cache) - 1)
+        keys, values = (cache[pages, :, rows].swapaxes(0, 1) for cache in (k_cache, v_cache))
+        distances = tokens - np.arange(length - queries.shape[1], length)[:, None]
+        bias = None if alibi_slopes is None else alibi_slopes[:, None, None] * distances
+        results = attention(queries, keys, values, bias, **common)
+        output[own], lse[own] = (result.swapaxes(0, 1) for result in results)
+    return (output, lse) if options.get("return_lse") else output
 
 
 def running_probabilities(logits, temperature=1, top_k=0, top_p=1):

@@ -128,6 +128,10 @@ SAMPLES = {
         Sample(f"{ATTENTION}.causal", "bfloat16", (1, 1, 20, 35, 64, 64)),
         Sample(f"{ATTENTION}.bool_mask", "float16", (1, 1, 20, 70, 16, 16)),
         Sample(f"{ATTENTION}.additive_mask", "float64", (1, 1, 3, 9, 5, 7), "record"),
+        Sample(f"{ATTENTION}_backward.window", "bfloat16", (2, 1, 3, 70, 8, 8)),
+        Sample(f"{ATTENTION}_backward.saved", "float32", (1, 1, 5, 9, 72, 5)),
+        Sample("paged_attention.alibi", "bfloat16", (2, 1, 8, 8, 16, (1, 1), (150, 3))),
+        Sample("paged_attention_prefill.alibi", "float16", (2, 1, 8, 8, 5, (20, 1), (33, 9))),
     ],
     "losses": [
         Sample("cross_entropy.smoothed", "float32", (3, 70)),

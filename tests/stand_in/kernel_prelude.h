@@ -100,6 +100,7 @@ STAND_IN_MATH(fabs)
 STAND_IN_MATH(sqrt)
 STAND_IN_MATH(trunc)
 STAND_IN_MATH(floor)
+STAND_IN_MATH(log)
 STAND_IN_MATH(rint)
 inline float copysignf(float x, float sign) { return __builtin_copysignf(x, sign); }
 inline float copysign(float x, float sign) { return __builtin_copysignf(x, sign); }

@@ -1,9 +1,10 @@
-"""Attention."""
+"""Attention and its gradient."""
 
 import numpy as np
 
 import references as ref
-from numerics import BOOL
+import stridewise as sw
+from numerics import BOOL, F32, F64, widened
 from table.model import (
     INF,
     NAN,
@@ -18,7 +19,14 @@ HEADS = (
 )
 
 
-def attention(variant, mask=None, like_torch=True, **keywords):
+# The fourth is shared out among several tasks, and the fifth has several panels of columns.
+GRADIENT_HEADS = (
+    *((1, 1, 1, 1, 1, 1), (2, 2, 3, 0, 8, 8), (2, 1, 0, 3, 8, 8), (9, 1, 70, 61, 4, 5)),
+    *((2, 1, 17, 9, 136, 80), (2, 2, 65, 121, 5, 17), (4, 2, 1, 130, 16, 16), (2, 1, 9, 3, 32, 32)),
+)
+
+
+def operands(mask, keywords):
     def arguments(t, heads, key_heads, queries, keys, width, value_width):
         result = {
             "query": t(2, heads, queries, width, spread=1),
@@ -35,18 +43,65 @@ def attention(variant, mask=None, like_torch=True, **keywords):
             result["attn_mask"] = np.where(hidden, bias.dtype.type(-INF), bias)
         return result | keywords
 
-    def roundings(value, **_):
-        return 32 * np.nanmax(value, initial=0)
+    return arguments
 
+
+def bounded_by(name, return_lse):
+    """A row's bounds and dtypes, where `name` holds the values."""
+
+    def roundings(**arguments):
+        bound = 32 * np.nanmax(arguments[name], initial=0)
+        return (bound, 32) if return_lse else bound
+
+    def result(dtype):
+        return (dtype, F64 if dtype == F64 else F32) if return_lse else dtype
+
+    return {"roundings": roundings, "result": result, "specials": (NAN, 0.0)}
+
+
+def attention(variant, mask=None, like_torch=True, **keywords):
     return Op(
         f"scaled_dot_product_attention.{variant}",
         HEADS,
-        arguments,
+        operands(mask, keywords),
         ref.attention,
-        roundings=roundings,
-        specials=(NAN, 0.0),
         like_torch=like_torch,
         probes_engine=variant == "mask_and_causal",
+        **bounded_by("value", "return_lse" in keywords),
+    )
+
+
+def gradient(variant, mask=None, saved=False, **keywords):
+    def arguments(t, *size):
+        forward = operands(mask, keywords)(t, *size)
+        if variant == "broadcast":
+            forward |= {"query": forward["query"][:1], "value": forward["value"][0, :1]}
+        result = forward | {"grad": t(2, size[0], size[2], size[5], spread=1)}
+        if saved:
+            wide = {name: widened(value) for name, value in forward.items()}
+            output, lse = ref.attention(**wide, return_lse=True)
+            result |= {"output": output.astype(t.dtype), "lse": lse.astype(t.dtype)}
+        return result
+
+    def reference(output=None, lse=None, **arguments):
+        return ref.attention_backward(**arguments)
+
+    def objective(grad, output=None, lse=None, **arguments):
+        return np.sum(grad * sw.scaled_dot_product_attention(**arguments))
+
+    return Op(
+        f"scaled_dot_product_attention_backward.{variant}",
+        GRADIENT_HEADS,
+        arguments,
+        reference,
+        # A saved output of 16 bits brings its own error.
+        **({"dtypes": (F32, F64)} if saved else {}),
+        roundings=lambda **given: tuple(32 * t for t in reference(**given, change=np.abs)),
+        signed=True,
+        specials=(NAN, 0.0),
+        like_torch=False,
+        gradient_of=("query", "key", "value"),
+        objective=objective,
     )
 
 
@@ -58,4 +113,9 @@ ROWS = (
     attention("bool_mask", "bool"),
     attention("additive_mask", "additive"),
     attention("mask_and_causal", "bool", is_causal="bottom_right", like_torch=False),
+    attention("lse", is_causal="bottom_right", return_lse=True, like_torch=False),
+    gradient("broadcast"),
+    gradient("window", is_causal="bottom_right", window=20, scale=0.25),
+    gradient("bool_mask", "bool", is_causal=True),
+    gradient("saved", "additive", saved=True),
 )

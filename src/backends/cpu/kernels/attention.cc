@@ -30,19 +30,26 @@ struct CompiledAttention {
   }
   // What is subtracted from the scores: the peak, unless no key is visible.
   static V shift_for(V peak) { return select(equal(peak, hidden()), V(0), peak); }
+  static V divisor_for(V total) { return select(equal(total, V(0)), V(1), total); }
+  static Condition<T> is_hidden(V weight) {
+    const hn::RebindToUnsigned<Tag<T>> bits;
+    return {hn::RebindMask(Tag<T>{}, hn::Eq(hn::BitCast(bits, weight.raw), hn::SignBit(bits)))};
+  }
 
-  static HWY_FLATTEN bool make_bias(const QueryTile<T>& tile, T* mask, MaskKind kind, int64_t keys,
-                                    const T* first, const T* last) {
+  static HWY_FLATTEN bool make_bias(const LaneRows<T>& given, MaskKind kind, const T* first,
+                                    const T* last, const T* slopes) {
+    const LaneRows<T> mask = given;
     bool any_visible = false;
-    for (int64_t lane = 0; lane < tile.vectors * kWidth; lane += kWidth) {
+    for (int64_t lane = 0; lane < mask.vectors * kWidth; lane += kWidth) {
       const V low = load(first + lane);
       const V high = load(last + lane);
       V key(0);
       Condition<T> seen = first_lanes<T>(0);
-      for (int64_t row = 0; row < keys; ++row, key = key + V(1)) {
-        T* at = mask + row * tile.stride + lane;
+      for (int64_t row = 0; row < mask.rows; ++row, key = key + V(1)) {
+        T* at = mask.values + row * mask.stride + lane;
         V bias = kind == MaskKind::None ? V(0) : load(at);
         if (kind == MaskKind::Flags) bias = select(equal(bias, V(0)), hidden(), V(0));
+        if (slopes != nullptr) bias = biased(key - high, load(slopes + lane), bias);
         bias = select((key < low) | (high < key), hidden(), bias);
         seen = seen | !equal(bias, hidden());
         store(bias, at);
@@ -102,22 +109,17 @@ struct CompiledAttention {
     }
   }
 
-  static HWY_FLATTEN void add_visible(const QueryTile<T>& tile, const std::byte* values,
-                                      int64_t key_stride_bytes, int64_t column_stride_bytes,
-                                      int64_t keys) {
-    const hn::RebindToUnsigned<Tag<T>> bits;
-    for (int64_t column = 0; column < tile.value_width; ++column) {
-      for (int64_t lane = 0; lane < tile.vectors * kWidth; lane += kWidth) {
+  static HWY_FLATTEN void add_visible(const Product<T>& product, bool weights_are_left) {
+    for (int64_t row = 0; row < product.rows; ++row) {
+      for (int64_t lane = 0; lane < product.vectors * kWidth; lane += kWidth) {
         V sum(0);
-        for (int64_t key = 0; key < keys; ++key) {
-          const V term = load(tile.scores + key * tile.stride + lane);
-          const V value(
-              load_one<T>(values + key * key_stride_bytes + column * column_stride_bytes));
-          const Condition<T> is_hidden{
-              hn::RebindMask(Tag<T>{}, hn::Eq(hn::BitCast(bits, term.raw), hn::SignBit(bits)))};
-          sum = select(is_hidden, sum, multiply_add(value, term, sum));
+        for (int64_t k = 0; k < product.depth; ++k) {
+          const V left(load_one<T>(product.left.at(row, k).data));
+          const V right = load(product.right + k * product.stride + lane);
+          sum = select(is_hidden(weights_are_left ? left : right), sum,
+                       multiply_add(left, right, sum));
         }
-        T* at = tile.sums + column * tile.stride + lane;
+        T* at = product.sums + row * product.stride + lane;
         store(load(at) + sum, at);
       }
     }
@@ -126,8 +128,7 @@ struct CompiledAttention {
   static HWY_FLATTEN bool normalise(const QueryTile<T>& tile) {
     V poison(0);
     for (int64_t lane = 0; lane < tile.vectors * kWidth; lane += kWidth) {
-      const V total = load(tile.total + lane);
-      const V divisor = select(equal(total, V(0)), V(1), total);
+      const V divisor = divisor_for(load(tile.total + lane));
       for (int64_t column = 0; column < tile.value_width; ++column) {
         T* at = tile.sums + column * tile.stride + lane;
         const V result = load(at) / divisor;
@@ -136,6 +137,13 @@ struct CompiledAttention {
       }
     }
     return !any_lane(is_nan(poison));
+  }
+
+  static HWY_FLATTEN void tilt_row(T* bias, int64_t keys, T slope, T last) {
+    V distance = V(hn::Iota(Tag<T>{}, 0)) - V(last);
+    for (int64_t key = 0; key < keys; key += kWidth, distance = distance + V(kWidth)) {
+      store(biased(distance, V(slope), load(bias + key)), bias + key);
+    }
   }
 
   static HWY_FLATTEN std::array<T, 2> weigh_row(T* scores, const T* bias, int64_t keys, T scale) {
@@ -157,8 +165,56 @@ struct CompiledAttention {
     return {first_lane(peak), first_lane(sum_of_lanes(total))};
   }
 
-  static constexpr AttentionKernels<T> kKernels{&make_bias, &weigh_block, &add_visible, &normalise,
-                                                &weigh_row};
+  static HWY_FLATTEN bool all_finite(const LaneRows<T>& block) {
+    V poison(0);
+    for (int64_t row = 0; row < block.rows; ++row) {
+      V own(0);
+      for (int64_t lane = 0; lane < block.vectors * kWidth; lane += kWidth) {
+        own = multiply_add(load(block.values + row * block.stride + lane), V(0), own);
+      }
+      poison = poison + own;
+    }
+    return !any_lane(is_nan(poison));
+  }
+
+  static HWY_FLATTEN void add_products(const LaneRows<T>& weights, const T* factors, T* sums) {
+    for (int64_t lane = 0; lane < weights.vectors * kWidth; lane += kWidth) {
+      V sum(0);
+      for (int64_t at = lane; at < weights.rows * weights.stride; at += weights.stride) {
+        const V term = load(weights.values + at);
+        sum = multiply_add(term, select(is_hidden(term), V(0), load(factors + at)), sum);
+      }
+      store(load(sums + lane) + sum, sums + lane);
+    }
+  }
+
+  static HWY_FLATTEN void differentiate(const QueryTile<T>& given, const T* block_peak,
+                                        T* gradients, int64_t keys, T scale) {
+    const QueryTile<T> tile = given;
+    const int64_t lanes = tile.vectors * kWidth;
+    HWY_ALIGN T factors[kMaxTileQueries];
+    HWY_ALIGN T means[kMaxTileQueries];
+    for (int64_t lane = 0; lane < lanes; lane += kWidth) {
+      const V divisor = divisor_for(load(tile.total + lane));
+      const V shift = shift_for(load(tile.peak + lane));
+      store(exp_nonpositive(load(block_peak + lane) - shift) / divisor, factors + lane);
+      store(load(tile.sums + lane) / divisor, means + lane);
+    }
+    // In the order of memory, since the block may have left the caches.
+    for (int64_t row = 0; row < keys * tile.stride; row += tile.stride) {
+      for (int64_t lane = 0; lane < lanes; lane += kWidth) {
+        const V term = load(tile.scores + row + lane);
+        const V share = select(is_hidden(term), term, term * load(factors + lane));
+        const V excess = load(gradients + row + lane) - load(means + lane);
+        store(share, tile.scores + row + lane);
+        store(select(is_hidden(term), term, share * excess * V(scale)), gradients + row + lane);
+      }
+    }
+  }
+
+  static constexpr AttentionKernels<T> kKernels{&make_bias,  &weigh_block,  &add_visible,
+                                                &normalise,  &tilt_row,     &weigh_row,
+                                                &all_finite, &add_products, &differentiate};
 };
 
 }  // namespace
