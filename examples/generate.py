@@ -12,13 +12,14 @@ import stridewise as sw
 
 try:
     from checkpoint import ModelError, Weights, fetch, read_json
-    from llama import Model, generate
+    from llama import FORMATS, Model, generate, require_whole_blocks
     from llama_config import parse_config
     from text import Tokenizer
 except ModuleNotFoundError as missing:
     sys.exit(f"generate.py: {missing}. Run: pip install '.[examples]'")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPES = ("float32", "bfloat16", "float16")
 SMALL_FILES = ("*config.json", "tokenizer.json", "chat_template.jinja", "*.index.json")
 
 
@@ -30,7 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-tokens", type=int, default=128, metavar="N")
     parser.add_argument("--temperature", type=float, default=0, help="0, the default, is greedy")
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--quantize", choices=FORMATS, help="holds the matrices as GGUF blocks")
     parser.add_argument("--device", choices=sw.devices(), default="cpu")
     arguments = parser.parse_args()
     if arguments.max_tokens < 1:
@@ -56,6 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     folder = fetch(arguments.model, SMALL_FILES)
     raw_config = read_json(folder / "config.json")
     config, tokenizer = parse_config(raw_config), Tokenizer(folder)
+    if arguments.quantize:
+        require_whole_blocks(config)
     chat = not arguments.raw and tokenizer.chat_template is not None
     if not chat and not arguments.raw:
         print("The model has no chat template, so the prompt is used as it is.", file=sys.stderr)
@@ -71,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     stops = ends if isinstance(ends, list) else [ends]
 
     weights = Weights(fetch(arguments.model, ["model*.safetensors"]))
-    model = Model(config, weights, arguments.dtype, arguments.device)
+    model = Model(config, weights, arguments.dtype, arguments.device, arguments.quantize)
     limit = min(arguments.max_tokens, config.max_positions - len(prompt))
     seconds: list[float] = []
     tokens = timed(generate(model, prompt, limit, arguments.temperature, arguments.seed), seconds)

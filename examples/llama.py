@@ -3,24 +3,38 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import Literal, get_args
 
 import numpy as np
 
 import stridewise as sw
-from checkpoint import Weights
+from checkpoint import ModelError, Weights
 from llama_config import Config
 
 # A prompt is read in pieces of this many tokens, which bounds the activations' memory.
 PREFILL_TOKENS = 512
+
+Format = Literal["q8_0", "q4_0"]
+FORMATS: tuple[Format, ...] = get_args(Format)
+
+
+def require_whole_blocks(config: Config) -> None:
+    for width in (config.hidden, config.intermediate, config.heads * config.head_width):
+        if width % 32:
+            raise ModelError(
+                f"the model has rows of {width} weights, and quantised blocks hold 32 each. "
+                "Run it unquantised."
+            )
 
 
 @dataclass
 class Linear:
     weight: sw.Tensor
     bias: sw.Tensor | None
+    format: Format | None
 
     def __call__(self, x: sw.Tensor, out: sw.Tensor) -> None:
-        sw.linear(x, self.weight, self.bias, out=out)
+        sw.linear(x, self.weight, self.bias, weight_format=self.format, out=out)
 
 
 @dataclass
@@ -36,9 +50,20 @@ class Layer:
 
 
 class Model:
-    """The weights, with the projections that share an input joined into one."""
+    """The weights, with the projections that share an input joined into one.
 
-    def __init__(self, config: Config, weights: Weights, dtype: str, device: str) -> None:
+    With a format, every matrix is quantised as it is read, the embedding too.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        dtype: str,
+        device: str,
+        format: Format | None = None,
+    ) -> None:
+        self.format = format
         self.config, self.dtype, self.device, self._weights = config, dtype, device, weights
         table = [("model.embed_tokens.weight", config.vocabulary)]
         self.embedding = self._joined(table, config.hidden)
@@ -49,15 +74,19 @@ class Model:
 
     def _joined(self, parts: Sequence[tuple[str, int]], *width: int) -> sw.Tensor:
         tensors = [self._weights.read(name, (rows, *width), self.device) for name, rows in parts]
-        # linear reads 16-bit weights beside float32 activations: the same values in half the bytes.
         stored = {str(tensor.dtype) for tensor in tensors}
-        narrow = bool(width) and self.dtype == "float32" and stored in ({"bfloat16"}, {"float16"})
-        dtype = stored.pop() if narrow else self.dtype
+        format = self.format if width else None
+        wide = "float32" if format else self.dtype  # so that quantising is the only rounding
+        # linear reads 16-bit weights beside float32 activations: the same values in half the bytes.
+        narrow = bool(width) and wide == "float32" and stored in ({"bfloat16"}, {"float16"})
+        dtype = stored.pop() if narrow else wide
         result = sw.empty((sum(map(len, tensors)), *width), dtype, device=self.device)
         start = 0
         for tensor in tensors:
             sw.cast(tensor, dtype, out=result[start : start + len(tensor)])
             start += len(tensor)
+        if format:
+            result = sw.quantize_blocks(result, format)
         return result
 
     def _norm(self, name: str, width: int) -> sw.Tensor:
@@ -69,7 +98,7 @@ class Model:
             for kind in ("weight", "bias")
         )
         bias = self._joined(biases) if biases[0][0] in self._weights else None
-        return Linear(self._joined(weights, width), bias)
+        return Linear(self._joined(weights, width), bias, self.format)
 
     def _layer(self, index: int, window: int | None) -> Layer:
         c, layer = self.config, f"model.layers.{index}"
@@ -136,13 +165,22 @@ class Context:
 
     def extend(self, tokens: Sequence[int]) -> sw.Tensor:
         """Appends the tokens, and returns the float32 logits of the next one."""
-        model = self.model
         for start in range(0, len(tokens), PREFILL_TOKENS):
             self._forward(tokens[start : start + PREFILL_TOKENS])
-        last = sw.rms_norm(
-            self._buffers.residual[-1], model.config.hidden, model.norm, model.config.eps
+        return self._logits(self._buffers.residual[-1])
+
+    def extend_by_piece(self, tokens: Sequence[int]) -> Iterator[sw.Tensor]:
+        """Appends the tokens a piece at a time, and gives the logits after each token of it."""
+        for start in range(0, len(tokens), PREFILL_TOKENS):
+            self._forward(tokens[start : start + PREFILL_TOKENS])
+            yield self._logits(self._buffers.residual)
+
+    def _logits(self, residual: sw.Tensor) -> sw.Tensor:
+        model = self.model
+        x = sw.rms_norm(residual, model.config.hidden, model.norm, model.config.eps)
+        logits: sw.Tensor = sw.linear(
+            x, model.head, weight_format=model.format, out_dtype="float32"
         )
-        logits: sw.Tensor = sw.linear(last, model.head, out_dtype="float32")
         return logits
 
     def _forward(self, tokens: Sequence[int]) -> None:
@@ -152,7 +190,10 @@ class Context:
         a, start, end = self._buffers, self.length, self.length + len(tokens)
         positions = self._positions[start:end]
         embedded = sw.embedding(sw.asarray(tokens, device=model.device), model.embedding)
-        sw.cast(embedded, model.dtype, out=a.residual)
+        if model.format:
+            sw.dequantize_blocks(embedded, model.format, model.dtype, out=a.residual)
+        else:
+            sw.cast(embedded, model.dtype, out=a.residual)
         for layer, cache in zip(model.layers, self._caches, strict=True):
             sw.rms_norm(a.residual, c.hidden, layer.attention_norm, c.eps, out=a.x)
             layer.query_key_value(a.x, a.query_key_value)

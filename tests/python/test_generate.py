@@ -11,14 +11,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import generate
 import llama
+import perplexity
 from checkpoint import ModelError, Weights, fetch, read_json
 from devices import accelerators, is_stand_in
 from llama_config import parse_config
 from numerics import BF16, normal
+from table.quantization import dequantize_blocks, quantize_blocks
 from text import Tokenizer
 
 
@@ -27,9 +29,9 @@ def transformers(torch):
     return pytest.importorskip("transformers", reason="needs transformers to compare with")
 
 
-def load(folder, dtype="float32", device="cpu"):
+def load(folder, dtype="float32", device="cpu", format=None):
     config = parse_config(read_json(folder / "config.json"))
-    return llama.Model(config, Weights(folder), dtype, device)
+    return llama.Model(config, Weights(folder), dtype, device, format)
 
 
 @pytest.fixture
@@ -147,6 +149,61 @@ def test_an_accelerator_gives_the_cpus_greedy_tokens(label, device, tmp_path):
     assert list(llama.generate(load(tmp_path, device=device), prompt, 12)) == want
 
 
+WHOLE_BLOCKS = {"model_type": "qwen2", "hidden_size": 64, "intermediate_size": 96}
+
+
+@pytest.mark.parametrize("format", llama.FORMATS)
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_quantised_model_is_the_model_of_its_decoded_weights(format, tied, tmp_path):
+    save_random_model(tmp_path, WHOLE_BLOCKS | {"tie_word_embeddings": tied})
+    model = load(tmp_path, format=format)
+    assert model.embedding.dtype == model.head.dtype == model.layers[0].down.weight.dtype == "uint8"
+    assert (model.head is model.embedding) == tied
+    decoded = {
+        name: (dequantize_blocks(quantize_blocks(w, format), format) if w.ndim == 2 else w).astype(
+            np.float32
+        )
+        for name, w in load_file(tmp_path / "model.safetensors").items()
+    }
+    (folder := tmp_path / "decoded").mkdir()
+    shutil.copy(tmp_path / "config.json", folder)
+    save_file(decoded, folder / "model.safetensors")
+    ours, plain = llama.Context(model, 30), llama.Context(load(folder), 30)
+    for tokens in (range(5, 250, 11), [7], [8, 9]):
+        got, want = (context.extend(list(tokens)).numpy() for context in (ours, plain))
+        assert_allclose(got, want, rtol=0, atol=1e-4)
+
+
+def test_a_quantised_model_on_an_accelerator(device, tmp_path):
+    save_random_model(tmp_path, WHOLE_BLOCKS)
+    want, got = (
+        list(llama.generate(load(tmp_path, device=name, format="q4_0"), list(range(5, 250, 11)), 6))
+        for name in ("cpu", device)
+    )
+    assert len(set(want)) > 2
+    assert got == want
+
+
+def test_perplexity_is_that_of_one_token_after_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(llama, "PREFILL_TOKENS", 5)
+    save_random_model(tmp_path, WHOLE_BLOCKS)
+    model, tokens = load(tmp_path), list(range(5, 250, 19))
+    context = llama.Context(model, len(tokens))
+    logits = np.array([context.extend([token]).numpy() for token in tokens[:-1]], float)
+    losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), tokens[1:]]
+    assert perplexity.perplexity(model, tokens) == pytest.approx(np.exp(losses.mean()), rel=1e-4)
+
+
+def test_q8_0_keeps_the_real_models_perplexity(real_model):
+    tokens = Tokenizer(real_model).encode(perplexity.PASSAGE.read_text())
+    plain, quantised = (
+        perplexity.perplexity(load(real_model, "bfloat16", format=format), tokens)
+        for format in (None, "q8_0")
+    )
+    assert 5 < plain < 50
+    assert quantised == pytest.approx(plain, rel=0.01)
+
+
 # No byte occurs twice, so a model can recite this from the last token alone.
 ANSWER = "ok é→🙂!"
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}>"
@@ -224,6 +281,16 @@ def test_the_command(arguments, want, reciter):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "stridewise" in imported
     assert not imported & {"torch", "transformers"}
+
+
+@pytest.mark.parametrize("format", llama.FORMATS)
+def test_the_command_with_quantised_weights(format, reciter, tmp_path):
+    folder = Path(shutil.copytree(reciter, tmp_path / "model"))
+    save_random_model(folder, WHOLE_BLOCKS)
+    tokenizer = Tokenizer(folder)
+    tokens = llama.generate(load(folder, format=format), tokenizer.encode_chat("hi"), 8)
+    done = command(folder, "--quantize", format, "--prompt", "hi", "--max-tokens", "8")
+    assert (done.returncode, done.stdout) == (0, "".join(tokenizer.stream([], tokens)))
 
 
 def test_the_command_on_an_accelerator(device, reciter):
@@ -309,6 +376,7 @@ def test_no_network(tmp_path):
         (["--max-tokens", "0"], "--max-tokens"),
         (["--temperature", "nan"], "--temperature"),
         (["--raw", "--prompt", ""], "0 tokens"),
+        (["--quantize", "q8_0"], "rows of 48 weights"),
         (["--model", "./no/such/folder"], "not a folder"),
     ],
     ids=str,

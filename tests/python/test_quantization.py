@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import stridewise as sw
-from devices import on_accelerators
+from devices import Operators, on_accelerators, require
 from numerics import BF16, F16, F32, assert_close, assert_same_bits, normal, widened
 from table import quantization as reference
 
@@ -217,6 +217,17 @@ def test_one_scale_a_float32_bias_and_a_float32_result(dtype, ops):
         got = ops.linear(x, codes, bias, weight_scale=scale, out_dtype="float32")
         assert got.dtype == F32
         assert_close(got, want, 0.5, 10 * magnitudes)
+
+
+@pytest.mark.parametrize("device", ["cuda:0"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("int8", BF16), ("q8_0", F16), ("q4_0", BF16)], ids=str
+)
+def test_tensor_cores_lose_no_bits_of_a_weight(kind, dtype, device):
+    require(device in sw.devices(), "a CUDA device or the stand-in")
+    x, weight = np.eye(300, 96, dtype=dtype), quantised(kind, 390, 96)
+    got = Operators(device).linear(x, **weight, out_dtype="float32")
+    assert_array_equal(got, (widened(x) @ reference.weights_of(**weight).T).astype(F32))
 
 
 @pytest.mark.parametrize("kind", KINDS)
