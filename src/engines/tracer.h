@@ -120,6 +120,11 @@ Traced<T> select_lazily(const Condition& condition, const auto& yes, const Trace
   return Traced<T>(
       make_term(Primitive::SelectLazily, kDTypeOf<T>, {condition.term, yes().term, no.term}));
 }
+// For a map formula's condition on numbers alone. Only one side is computed.
+template <class Yes, class No>
+auto select_uniformly(const Condition& condition, const Yes& yes, const No& no) {
+  return select_lazily(condition, yes, select_lazily(!condition, no, decltype(no())(0)));
+}
 template <class T, class... Rest>
 Traced<T> out_of_line(const auto& function, const Traced<T>& first, const Rest&... rest) {
   return function(first, rest...);

@@ -37,8 +37,7 @@ void lower_add(Lowering& lowering) { lower_scaled_sum(lowering, kMap<tracer::Add
 
 void lower_sub(Lowering& lowering) {
   for (const std::string& name : kBinaryNames) {
-    if (lowering.argument(name).layout.dtype != DType::Bool) continue;
-    fail(ErrorKind::Type, name, ": expected a numeric dtype, got bool; convert with sw.cast");
+    require_numeric(name, lowering.argument(name).layout.dtype);
   }
   lower_scaled_sum(lowering, kMap<tracer::Sub>);
 }
@@ -60,10 +59,21 @@ void lower_div(Lowering& lowering) {
   emit_map(lowering, problem);
 }
 
+Operator sign_change(const Formula& formula, std::string doc) {
+  const auto lower = [&formula](Lowering& lowering) {
+    require_numeric("input", lowering.argument("input").layout.dtype);
+    lower_plain(lowering, formula, {kBinaryNames, 1});
+  };
+  return {formula.info.name, std::move(doc), {operand("input"), out()}, lower, "input=T[2,3]"};
+}
+
 }  // namespace
 
 void declare_arithmetic(Registry& registry) {
   declare_plain<tracer::ArithmeticMap>(registry);
+  registry.push_back(sign_change(kMap<tracer::Neg>, "-input. Integers wrap."));
+  registry.push_back(
+      sign_change(kMap<tracer::Abs>, "|input|. The lowest integer of a dtype stays."));
   const Parameter alpha = parameter("alpha", Role::Real).by_default(1).keyword();
   registry.push_back({"add",
                       "input + alpha * other.",

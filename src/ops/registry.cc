@@ -11,10 +11,13 @@ namespace stridewise {
 void declare_activations(Registry& registry);
 void declare_arithmetic(Registry& registry);
 void declare_attention(Registry& registry);
+void declare_choices(Registry& registry);
 void declare_classification(Registry& registry);
+void declare_comparisons(Registry& registry);
 void declare_conversions(Registry& registry);
 void declare_ctc(Registry& registry);
 void declare_extrema(Registry& registry);
+void declare_functions(Registry& registry);
 void declare_indexing(Registry& registry);
 void declare_linear_cross_entropy(Registry& registry);
 void declare_norms(Registry& registry);
@@ -36,10 +39,13 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_activations,  //
     declare_arithmetic,   //
     declare_attention,    //
+    declare_choices,      //
     declare_classification,  //
+    declare_comparisons,  //
     declare_conversions,  //
     declare_ctc,  //
     declare_extrema,      //
+    declare_functions,    //
     declare_indexing,     //
     declare_linear_cross_entropy,  //
     declare_norms,        //

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <optional>
 #include <random>
 
 #include "backends/cpu/kernels/kernels.h"
@@ -15,12 +16,18 @@
 namespace stridewise::tracer {
 #include "ops/formulas/map/activations.inc"
 #include "ops/formulas/map/arithmetic.inc"
+#include "ops/formulas/map/choices.inc"
+#include "ops/formulas/map/comparisons.inc"
+#include "ops/formulas/map/functions.inc"
+#include "ops/formulas/map/powers.inc"
 #include "ops/formulas/map/rope.inc"
+#include "ops/formulas/map/trigonometry.inc"
 #include "ops/formulas/reduce/extrema.inc"
 #include "ops/formulas/reduce/sums.inc"
 #include "ops/formulas/rows/norms.inc"
 #include "ops/formulas/rows/softmaxes.inc"
-using MapFormulas = FormulaList<ActivationsMap, ArithmeticMap, RopeMap>;
+using MapFormulas = FormulaList<ActivationsMap, ArithmeticMap, ChoicesMap, ComparisonsMap,
+                                FunctionsMap, PowersMap, RopeMap, TrigonometryMap>;
 }  // namespace stridewise::tracer
 
 namespace stridewise {
@@ -137,24 +144,33 @@ bool same_bits(T a, T b) {
 }
 
 template <class T>
-void compare_with_kernel(const Formula& formula, int input_count, cpu::InstructionSet set) {
+void compare_with_kernel(const Formula& formula, int input_count, cpu::InstructionSet set,
+                         std::optional<double> last_input) {
   SCOPED_TRACE(text(formula.info.name, " in ", kDTypeOf<T>, " on ", name_of(set)));
   std::mt19937_64 random(3);
   Rows<T> inputs;
   while (std::ssize(inputs) < input_count) inputs.push_back(draw_row<T>(random));
+  if (last_input)
+    std::fill(inputs.back().begin(), inputs.back().end(), static_cast<T>(*last_input));
   const Rows<T> traced = interpret(formula.trace(kDTypeOf<T>).at(0), inputs);
 
   Rows<T> compiled(traced.size(), std::vector<T>(inputs[0].size()));
   std::vector<cpu::Operand> operands;
+  // A formula here declares at most one operand to be bool.
+  std::vector<uint8_t> bools(inputs[0].size());
   for (Rows<T>* rows : {&compiled, &inputs}) {
     for (std::vector<T>& row : *rows) {
-      operands.emplace_back().data = reinterpret_cast<std::byte*>(row.data());
-      operands.back().storage = cpu::Storage::Native;
+      const bool is_bool = (formula.info.bools >> operands.size() & 1) != 0;
+      for (size_t i = 0; is_bool && i < row.size(); ++i) bools[i] = row[i] != 0 ? 1 : 0;
+      void* const data = is_bool ? static_cast<void*>(bools.data()) : row.data();
+      operands.push_back({static_cast<std::byte*>(data), 0, 0,
+                          is_bool ? cpu::Storage::Bool : cpu::Storage::Native});
     }
   }
   const cpu::MapKernel kernel = cpu::map_kernel(set, formula, kDTypeOf<T>);
   ASSERT_NE(kernel, nullptr);
   kernel(operands.data(), 1, std::ssize(inputs[0]));
+  if ((formula.info.bools & 1) != 0) compiled[0].assign(bools.begin(), bools.end());
 
   for (size_t output = 0; output < traced.size(); ++output) {
     for (size_t i = 0; i < inputs[0].size(); ++i) {
@@ -176,14 +192,19 @@ TEST(Tracer, MapFormulasGiveTheBitsOfTheCpuKernels) {
   for_each_formula(tracer::MapFormulas{}, [&]<class F>(F /*formula*/) {
     if constexpr (kCompiledFor<F, float>) {
       constexpr int kInputs = Arity<decltype(&F::template apply<tracer::Traced<float>>)>::kInputs;
+      std::vector<std::optional<double>> last_inputs = {std::nullopt};
+      // Its last input is a number.
+      if (std::is_same_v<F, tracer::Pow>) last_inputs = {2, 3, 0.5, -0.5, -1, -2, 1, 0, 7};
       for (const cpu::InstructionSet set : sets) {
-        compare_with_kernel<float>(tracer::kMap<F>, kInputs, set);
-        compare_with_kernel<double>(tracer::kMap<F>, kInputs, set);
+        for (const std::optional<double> last : last_inputs) {
+          compare_with_kernel<float>(tracer::kMap<F>, kInputs, set, last);
+          compare_with_kernel<double>(tracer::kMap<F>, kInputs, set, last);
+        }
       }
       ++formulas;
     }
   });
-  EXPECT_GE(formulas, 11);
+  EXPECT_GE(formulas, 45);
 }
 
 TEST(Tracer, SharesEqualTermsButNotZerosOfEitherSign) {

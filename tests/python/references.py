@@ -6,22 +6,74 @@ import numpy as np
 
 from numerics import BOOL
 
+_erf = np.vectorize(math.erf, otypes=[float])
 _erfc = np.vectorize(math.erfc, otypes=[float])
+
+
+def root_pi(x):
+    return np.sqrt(4 * np.arctan(x.dtype.type(1)))
+
+
+def erfc(x):
+    """The C library's takes a float64. The second term puts back what rounding to it loses."""
+    x = np.clip(x, -40, 40)
+    head = x.astype(float)
+    return _erfc(head) - (x - head) * 2 / root_pi(x) * np.exp(-x * x)
+
+
+def erf(x):
+    if x.dtype != np.longdouble:
+        return _erf(x)
+    # A series of positive terms, for the precision that math.erf lacks.
+    near, series = np.clip(x, -3, 3), 1
+    for odd in range(121, 1, -2):
+        series = 1 + series * (2 * near * near / odd)
+    far = np.sign(x) * (1 - erfc(np.abs(x)))
+    return np.where(x == near, 2 / root_pi(x) * near * np.exp(-near * near) * series, far)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def sigmoid_slope(x):
+    return sigmoid(x) * sigmoid(-x)
 
 
 def silu(input):
     return input / (1 + np.exp(-input))
 
 
+def silu_slope(x):
+    return sigmoid(x) * (1 + x * sigmoid(-x))
+
+
+def softplus(input, beta=1, threshold=20):
+    return np.where(beta * input > threshold, input, np.log1p(np.exp(beta * input)) / beta)
+
+
+def softplus_slope(x, beta=1, threshold=20):
+    return np.where(beta * x > threshold, 1, sigmoid(beta * x))
+
+
+def gelu_exponent(x, cubes=1):
+    one = x.dtype.type(1)
+    return np.sqrt(8 * one) / root_pi(x) * (x + cubes * 44715 * one / 10**6 * x**3)
+
+
 def gelu(input, approximate="none"):
-    x, one = input, input.dtype.type(1)
-    root_pi = np.sqrt(4 * np.arctan(one))
     if approximate == "tanh":
-        return x / (1 + np.exp(-np.sqrt(8 * one) / root_pi * (x + 44715 * one / 10**6 * x**3)))
-    # erfc takes a float64. The second term puts back what rounding the argument loses.
-    z = np.clip(-x / np.sqrt(2 * one), -40, 40)
-    head = z.astype(float)
-    return x * (_erfc(head) - (z - head) * 2 / root_pi * np.exp(-z * z)) / 2
+        return input / (1 + np.exp(-gelu_exponent(input)))
+    return input * erfc(-input / np.sqrt(input.dtype.type(2))) / 2
+
+
+def gelu_slope(x, approximate="none"):
+    if approximate == "tanh":
+        exponent = gelu_exponent(x)
+        return sigmoid(exponent) * (1 + gelu_exponent(x, cubes=3) * sigmoid(-exponent))
+    z = x / np.sqrt(x.dtype.type(2))
+    # A result that underflows keeps its sign.
+    return np.where(z < -28, 0 * z, erfc(-z) / 2 + z / root_pi(x) * np.exp(-z * z))
 
 
 def add(input, other, alpha=1):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from fractions import Fraction
 
 import ml_dtypes
 import mpmath
@@ -13,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import references as ref
 import stridewise as sw
+from checking import drawn
 from devices import Operators, on_accelerators
 from numerics import (
     BF16,
@@ -29,6 +31,7 @@ from numerics import (
     rounded,
     widened,
 )
+from table import TABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on NaN and overflow
 each_instruction_set = pytest.mark.usefixtures("_each_instruction_set")
@@ -102,6 +105,84 @@ def test_activation(name, dtype):
     assert_array_equal(np.signbit(got[got == 0]), np.signbit(x[got == 0]))
 
 
+# Rows of the table that are functions of one tensor, times a gradient.
+SWEPT = {
+    op.label: op
+    for op in TABLE
+    if op.name
+    in ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "erf", "tanh", "sigmoid", "softplus")
+    or op.name in (f"{name}_backward" for name in ("sigmoid", "tanh", "silu", "softplus", "gelu"))
+}
+
+
+@functools.cache
+def short_sweep(dtype):
+    if dtype in HALVES:
+        return sweep(dtype)
+    ends = ml_dtypes.finfo(dtype).max, ml_dtypes.finfo(dtype).smallest_subnormal
+    usual = sweep(dtype)[:: 29 if dtype == F32 else 1]
+    return np.concatenate(
+        [usual, bit_patterns(dtype, 2000).view(dtype), ends, SPECIALS], dtype=dtype
+    )
+
+
+def swept_arguments(op, dtype):
+    x = short_sweep(dtype)
+    grad = np.random.default_rng(2).uniform(-4, 4, x.size).astype(dtype)
+    return drawn(op, dtype, 0) | {"input": x} | ({"grad": grad} if op.gradient_of else {})
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("label", SWEPT)
+def test_function(label, dtype):
+    op = SWEPT[label]
+    arguments = swept_arguments(op, dtype)
+    wide = {name: widened(value) for name, value in arguments.items()}
+    want = op.reference(**wide)
+    roundings = op.roundings(abs(wide["grad"]), abs(wide["input"])) if op.roundings else 0
+    # The 16-bit floats are computed as float32, which meets every instruction set.
+    for instruction_set in sw.instruction_sets()[: 1 if dtype in HALVES else None]:
+        sw.set_instruction_set(instruction_set)
+        assert_close(getattr(sw, op.name)(**arguments), want, op.ulps, roundings)
+
+
+@each_instruction_set
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_sin_and_cos_near_multiples_of_a_quarter_turn(dtype):
+    """In each binade, continued fractions find the numbers that come nearest to one."""
+    x = with_neighbours(nearest_to_quarter_turns(dtype))
+    assert_within("sin.zeros", sw.sin(x), np.sin(widened(x)), 2)
+    assert_within("cos.zeros", sw.cos(-x), np.cos(widened(x)), 2)
+
+
+@functools.cache
+def nearest_to_quarter_turns(dtype):
+    info = np.finfo(dtype)
+    with mpmath.workprec(1400):
+        turns = Fraction(int(mpmath.ldexp(2 / mpmath.pi, 1390)), 2**1390)
+    values = [
+        math.ldexp(
+            (turns * Fraction(2) ** e).limit_denominator(2 ** (info.nmant + 1)).denominator, e
+        )
+        for e in range(-info.nmant, info.maxexp - info.nmant - 1)
+    ]
+    return np.array(values, dtype)
+
+
+@each_instruction_set
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_pow(dtype):
+    """The results are spread over the whole range, where the logarithm's error counts most."""
+    rng, info = np.random.default_rng(3), ml_dtypes.finfo(dtype)
+    x = np.concatenate([np.abs(short_sweep(dtype)[::7]), rng.uniform(0.5, 2, 20_000).astype(dtype)])
+    exponents = rng.uniform(info.minexp - info.nmant, info.maxexp, x.size)
+    y = (exponents / np.log2(widened(x))).astype(dtype)
+    assert_within("pow", sw.pow(x, y), np.power(widened(x), widened(y)), 2)
+    x = x[np.isfinite(x)][::5]
+    for number in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 2.5):
+        assert_within(f"pow.{number}", sw.pow(x, number), np.power(widened(x), number), 3)
+
+
 @each_instruction_set
 def test_gelu_where_its_error_peaks():
     """Every float32 of some stretches in which the result lies just below a power of two."""
@@ -158,6 +239,16 @@ def test_an_element_has_the_bits_that_the_cpu_gives(label, dtype, device):
     inputs = [np.concatenate([columns[i], pairs[i]]) for i in range(count)]
     got = getattr(Operators(device), name)(*inputs, **keywords)
     assert_same_bits(got, getattr(sw, name)(*inputs, **keywords))
+
+
+@pytest.mark.any_lanes
+@on_accelerators(label=["log", "sin", "softplus"])
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("label", SWEPT)
+def test_a_function_has_the_bits_that_the_cpu_gives(label, dtype, device):
+    """Those that are always run use every primitive."""
+    name, arguments = SWEPT[label].name, swept_arguments(SWEPT[label], dtype)
+    assert_same_bits(getattr(Operators(device), name)(**arguments), getattr(sw, name)(**arguments))
 
 
 def with_neighbours(x):

@@ -1,5 +1,6 @@
 """Operators whose Python form is not their schema. Each calls its namesake in `_operators`."""
 
+from stridewise._adapters.choices import where
 from stridewise._adapters.ctc import ctc_loss, ctc_loss_backward, ctc_loss_v2, ctc_loss_v2_grad
 from stridewise._adapters.quantization import ascend_quant, quantize
 from stridewise._adapters.reductions import equal, std, std_mean, var, var_mean
@@ -20,5 +21,6 @@ __all__ = [
     "std_mean",
     "var",
     "var_mean",
+    "where",
 ]
 __all__ += ["nonzero", "topkrouter", "topksoftmax"]

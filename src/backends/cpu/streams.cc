@@ -12,7 +12,9 @@ Streams::Streams(std::span<const View> outputs, std::span<const View> inputs, DT
   for (int s = 0; s < outputs_ + std::ssize(inputs); ++s) {
     const View& view = s < outputs_ ? outputs[s] : inputs[s - outputs_];
     const int64_t down = rows.strides_bytes[s];
-    const int64_t along = columns.extent == 1 ? size_of(view.dtype) : columns.strides_bytes[s];
+    // A number is in every lane even of a row of one, so that a formula may branch on it.
+    const bool dense = columns.extent == 1 && view.place.kind <= Place::Kind::Workspace;
+    const int64_t along = dense ? size_of(view.dtype) : columns.strides_bytes[s];
     Stream stream{view.place, view.dtype, down, along, Route::Direct, view.dtype, {}, 0};
     std::optional<Storage> storage =
         (bools >> s & 1) != 0 ? Storage::Bool : storage_of(view.dtype, compute);

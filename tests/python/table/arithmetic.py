@@ -10,6 +10,8 @@ from table.model import (
 )
 
 ROWS = (
+    elementwise("neg", unary(), lambda input: -input, dtypes=NUMBERS),
+    elementwise("abs", unary(), lambda input: abs(input), dtypes=NUMBERS),
     binary("add", ref.add, probes_engine=True),
     binary("add.alpha", ref.add, NUMBERS, keywords={"alpha": 3}, ulps=0.501),
     elementwise("add.number", unary(other=2), ref.add, dtypes=NUMBERS),

@@ -13,6 +13,16 @@ HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
 namespace {
 
+// Part of the vocabulary of map formulas. All lanes agree, so one vector decides for a block.
+template <class T>
+HWY_INLINE auto select_uniformly(Condition<T> condition, const auto& yes, const auto& no) {
+  return any_lane(condition) ? yes() : no();
+}
+template <class A>
+HWY_INLINE auto select_uniformly(const Twin<A>& condition, const auto& yes, const auto& no) {
+  return select_uniformly(condition.low, yes, no);
+}
+
 // See cmake/formula_families.cmake.
 #include SW_FAMILY_FILE
 

@@ -108,15 +108,38 @@ HWY_FLATTEN void every_other(Target to, Source from, int64_t rows, int64_t colum
   for (int64_t row = 0; row < rows; ++row) {
     std::byte* const target = to.data + row * to.stride_bytes;
     const std::byte* const source = from.data + row * from.stride_bytes;
-    for (int64_t column = 0; column < columns; column += kLanes<T>) {
+    const auto move = [&](int64_t column, auto read, auto written) {
       const std::byte* pairs = source + 2 * column * kBytes;
-      // Nothing is read beyond the last element.
-      const int64_t span = 2 * (columns - column) - 1;
       prefetch_range<2 * kVectorBytes>(pairs, 2048);
-      const auto both = load_all<Twin<Vec<T>>>(pairs, span);
-      store_all(even_lanes(both.low, both.high), target + column * kBytes, columns - column);
-    }
+      const auto both = load_all<Twin<Vec<T>>>(pairs, read);
+      store_all(even_lanes(both.low, both.high), target + column * kBytes, written);
+    };
+    int64_t column = 0;
+    for (; column + kLanes<T> < columns; column += kLanes<T>) move(column, Whole{}, Whole{});
+    // Nothing is read beyond the last element.
+    move(column, 2 * (columns - column) - 1, columns - column);
   }
+}
+
+// Where short rows adjoin, whole vectors may run on into rows that are written next.
+template <class T>
+HWY_FLATTEN void spread(Target to, Source from, int64_t rows, int64_t columns) {
+  const int64_t row_bytes = columns * int64_t{sizeof(T)};
+  MovedRows<std::byte> target = to;
+  MovedRows<const std::byte> source = from;
+  const auto overrun = [&](int64_t bytes) {
+    for (; rows * row_bytes >= bytes; --rows) {
+      const Vec<T> value(load_one<T>(source.data));
+      store(value, target.data);
+      if (bytes > kVectorBytes) store(value, target.data + kVectorBytes);
+      target.data += row_bytes;
+      source.data += source.stride_bytes;
+    }
+  };
+  if (target.stride_bytes == row_bytes && row_bytes <= 2 * kVectorBytes) {
+    overrun(row_bytes <= kVectorBytes ? kVectorBytes : 2 * kVectorBytes);
+  }
+  move_rows<T, Storage::Native, Storage::Splat>(target, source, rows, columns);
 }
 
 // --- Converting
@@ -344,7 +367,7 @@ constexpr MoveKernels make_move_kernels(std::index_sequence<kIndex...> all) {
   return {kVectorBytes,
           {converters<static_cast<DType>(kIndex)>(all)...},
           {&transpose<Unsigned<kDTypeSizes[kIndex]>>...},
-          {&move_rows<Unsigned<kDTypeSizes[kIndex]>, Storage::Native, Storage::Splat>...},
+          {&spread<Unsigned<kDTypeSizes[kIndex]>>...},
           {&every_other<Unsigned<kDTypeSizes[kIndex]>>...},
           &gather};
 }

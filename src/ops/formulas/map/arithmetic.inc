@@ -1,5 +1,21 @@
 // Arithmetic.
 
+struct Neg {
+  static constexpr FormulaInfo kInfo{"neg", Domain::Wrapping};
+  template <class V>
+  static V apply(V x) {
+    return -x;
+  }
+};
+
+struct Abs {
+  static constexpr FormulaInfo kInfo{"abs", Domain::Ordering};
+  template <class V>
+  static V apply(V x) {
+    return abs(x);
+  }
+};
+
 struct Add {
   static constexpr FormulaInfo kInfo{"add", Domain::Wrapping};
   template <class V>
@@ -59,4 +75,4 @@ struct DivFloor {
   }
 };
 
-using ArithmeticMap = FormulaList<Add, Sub, Mul, Div, DivTrunc, DivFloor>;
+using ArithmeticMap = FormulaList<Neg, Abs, Add, Sub, Mul, Div, DivTrunc, DivFloor>;
