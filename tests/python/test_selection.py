@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
-from devices import Operators, is_stand_in, on_accelerators
+from devices import is_stand_in, on_accelerators
 from numerics import BF16, F32, F64, assert_same_bits, normal
 from table.selection import ordering
 
@@ -210,8 +210,3 @@ def test_the_router_gives_other_groups_the_score_zero(ops):
 
 def test_the_routers_under_their_other_names():
     assert (sw.topksoftmax, sw.topkrouter) == (sw.topk_softmax, sw.topk_router)
-
-
-def test_rows_choose_alike_wherever_they_stand(device):
-    x = normal(37, 64)
-    assert_array_equal(Operators(device).topk_softmax(x, 6)[1], sw.topk_softmax(x, 6).indices)

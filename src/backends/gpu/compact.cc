@@ -26,6 +26,9 @@ StepPointer make_step(const CompactProblem& problem, const Settings& /*settings*
   auto step = std::make_unique<Launches>();
   step->summary = text(problem);
   const Operand counts = take_scratch(step->kernel_scratch_bytes, DType::I64, blocks);
+  // All dtypes of a size share their kernels: only a float's sign does not count.
+  Operand bits = operand_of(input);
+  bits.dtype = unsigned_dtype(size_of(input.dtype));
 
   const auto start = [&](bool counts_spans, bool reads) {
     LaunchBuilder builder(target, "compact", DType::I64);
@@ -34,8 +37,8 @@ StepPointer make_step(const CompactProblem& problem, const Settings& /*settings*
     builder.buffer("counts", counts);
     if (!reads) return builder;
     builder.define("RUN", run);
-    builder.input("input", operand_of(input), {run, input.strides_bytes[0]},
-                  type_name(compute_type(input.dtype)));
+    builder.input("input", bits, {run, input.strides_bytes[0]}, "u64");
+    builder.number("ignored_bits", 64 - 8 * size_of(input.dtype) + (is_float(input.dtype) ? 1 : 0));
     builder.number("length", length);
     builder.number("span", span);
     return builder;
@@ -52,10 +55,12 @@ StepPointer make_step(const CompactProblem& problem, const Settings& /*settings*
                    {1, rank > 1 ? coordinates.strides_bytes[1] : 0, row_stride});
     builder.number("row_stride", row_stride);
     builder.number("capacity", coordinates.shape[0]);
-    for (int axis = rank - 1; axis > 0; --axis) {
+    builder.number("rank", rank);
+    // As in a nest, the rank specialises the kernel in classes.
+    for (int axis = static_cast<int>(round_up(rank, 4)) - 1; axis > 0; --axis) {
       const std::string name = "axis" + std::to_string(axis);
       builder.define(name + "_NUMBER", axis);
-      builder.divisor(name, problem.shape[axis]);
+      builder.divisor(name, axis < rank ? problem.shape[axis] : 1);
       builder.add_to_group("axis", name);
     }
   }

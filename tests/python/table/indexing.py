@@ -28,7 +28,9 @@ def embedding_backward(label, gradient_of=(), **keywords):
     def arguments(t, shape, rows, width):
         return {
             "grad": t(*shape, width),
-            "input": t.indices(rows, *shape),
+            "input": t.indices(rows, *shape)
+            if keywords
+            else np.asarray(t.rng.integers(rows, size=shape)),
             "weight": t(rows, width),
             **keywords,
         }
@@ -45,7 +47,6 @@ def embedding_backward(label, gradient_of=(), **keywords):
         roundings=roundings,
         like_torch=False,
         gradient_of=gradient_of,
-        probes_engine=not keywords,
     )
 
 

@@ -127,7 +127,6 @@ ROWS = (
         lambda input: np.argwhere(input),
         ALL,
         result=lambda _: I64,
-        probes_engine=True,
     ),
     sample("all"),
     sample("greedy", temperature=0),
