@@ -15,6 +15,7 @@ void declare_choices(Registry& registry);
 void declare_classification(Registry& registry);
 void declare_comparisons(Registry& registry);
 void declare_conversions(Registry& registry);
+void declare_convolution(Registry& registry);
 void declare_ctc(Registry& registry);
 void declare_extrema(Registry& registry);
 void declare_functions(Registry& registry);
@@ -43,6 +44,7 @@ constexpr void (*kFamilies[])(Registry&) = {
     declare_classification,  //
     declare_comparisons,  //
     declare_conversions,  //
+    declare_convolution,  //
     declare_ctc,  //
     declare_extrema,      //
     declare_functions,    //

@@ -125,7 +125,7 @@ std::ostream& operator<<(std::ostream& stream, const Product& product) {
                 << (product.biased ? "_biased_" : "_") << product.output;
 }
 
-class Bf16Dot : public testing::TestWithParam<Product> {
+class DotInstruction : public testing::Test {
  protected:
   void SetUp() override {
     const auto sets = cpu::supported_instruction_sets();
@@ -150,6 +150,8 @@ class Bf16Dot : public testing::TestWithParam<Product> {
   bool emulating_ = false;
   struct sigaction previous_ {};
 };
+
+class Bf16Dot : public DotInstruction, public testing::WithParamInterface<Product> {};
 
 TEST_P(Bf16Dot, IsExactOnSmallIntegers) {
   const auto [rows, columns, depth, biased, dtype] = GetParam();
@@ -203,6 +205,38 @@ constexpr Product kProducts[] = {{9, 9, 1, false, DType::F32},     {12, 64, 32, 
 
 INSTANTIATE_TEST_SUITE_P(Shapes, Bf16Dot, testing::ValuesIn(kProducts),
                          testing::PrintToStringParamName());
+
+// Against the same call on plain AVX-512. Up to 128 channels of three taps are paired at once.
+TEST_F(DotInstruction, ConvolutionIsExactOnSmallIntegers) {
+  constexpr int64_t kGroups = 2;
+  constexpr int64_t kRows = 7;
+  constexpr int64_t kLength = 70;
+  std::mt19937 random(5);
+  for (const int64_t channels : {2, 3, 17, 133}) {
+    Matrix input(kGroups * channels, kLength, false, random);
+    Matrix weight(kGroups * kRows, channels * 3, channels == 17, random);
+    weight.layout.split_axis(1, channels, 3);
+    const auto convolved = [&](cpu::InstructionSet set) {
+      Matrix out(kGroups * kRows, kLength, false, random);
+      Call call(operator_named("conv1d"));
+      call.settings = {1, static_cast<int>(set), false};
+      call.set_tensor(call.op.slot("input"), input.tensor());
+      call.set_tensor(call.op.slot("weight"), weight.tensor());
+      call.set_text(call.op.slot("padding"), "same");
+      call.set_number(call.op.slot("groups"), Number::of_integer(kGroups));
+      call.set_tensor(call.op.slot("out"), out.tensor());
+      call.complete();
+      const Plan plan(call);
+      EXPECT_EQ(plan.explain().find("bf16 dot instruction") != std::string::npos,
+                set == cpu::InstructionSet::Avx512Bf16);
+      std::vector<std::byte> workspace(plan.workspace_bytes(), std::byte{0xFF});
+      plan.run(call.bindings, workspace.data(), std::ssize(workspace), nullptr);
+      return out.bits;
+    };
+    EXPECT_EQ(convolved(cpu::InstructionSet::Avx512Bf16), convolved(cpu::InstructionSet::Avx512))
+        << channels << " channels";
+  }
+}
 
 }  // namespace
 }  // namespace stridewise

@@ -110,6 +110,12 @@ SAMPLES = {
         Sample("linear.q8_0", "bfloat16", ((33,), 96, 67)),
         Sample("linear.int8", "float16", ((17,), 45, 20)),
     ],
+    "windows": [
+        Sample("conv2d", "float32", ((2, 3, 6, 7), 18, (3, 3), 1, 1)),
+        Sample("conv3d", "bfloat16", ((2, 3, 4, 5), 17, (2, 2, 3), 2, 1), "fortran", "record"),
+        Sample("conv1d", "float16", ((2, 6, 50), 6, (4,), 1, 3, 1, 6)),
+        Sample("conv2d", "float32", ((1, 4, 7, 6), 10, (3, 2), 2, 2, 2, 2), "reversed"),
+    ],
     "gather": [
         Sample("embedding", "bfloat16", ((7,), 72)),
         Sample("embedding", "int8", ((2, 3), 5), "stepped", "reversed"),

@@ -40,6 +40,7 @@ LARGE = {
         {"weight_format": "q8_0"},
     ),
     "matmul.square": ("float32", [(4096, 4096)] * 2, {}),
+    "conv2d.wide": ("bfloat16", [(32, 64, 56, 56), (64, 64, 3, 3)], {"padding": 1}),
     "sample.vocabulary": ("float32", [(4, 128256)], {"uniform": 0.5, "top_p": 0.9}),
     f"{ATTENTION}.decode": ("bfloat16", [(32, 1, 128), *[(8, 3000, 128)] * 2], GROUPED),
     f"{ATTENTION}.decode_eight": ("float16", [(64, 1, 128), *[(8, 3000, 128)] * 2], GROUPED),
@@ -79,7 +80,7 @@ def plan_of(case, device):
 def may_spill(kernel, source):
     """Arithmetic limits tiled products and prefill attention. Memory limits all other kernels."""
     prefills = kernel == "attention" and "#define ROWS 16\n" in source
-    return prefills or kernel in ("gemm", "attention_tensor_cores")
+    return prefills or kernel in ("gemm", "windows_tiled", "attention_tensor_cores")
 
 
 @pytest.mark.parametrize("case", [*SMALL, *LARGE], ids=str)

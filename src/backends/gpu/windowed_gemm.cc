@@ -1,7 +1,154 @@
-#include "backends/gpu/steps.h"
+// Windowed products on a GPU. The kernels gather windows as they go, and need no workspace.
+
+#include "engines/windowed_gemm.h"
+
+#include <cstdlib>
+
+#include "backends/gpu/launch_builder.h"
+#include "backends/gpu/launches.h"
 
 namespace stridewise::gpu {
+namespace {
 
-StepPointer make_step(const WindowedGemmProblem&, const Settings&, Target&) { return nullptr; }
+// As in kernels/windows.kernel. There is an element for each axis of the window.
+enum Stream { kOutput, kInput, kWeight, kElement, kBias = kElement + kWindowAxes, kRow, kColumn };
+
+constexpr int kTileRows = 64;
+// With fewer rows to a group than this, most of a tile would be idle.
+constexpr int64_t kFewRows = 16;
+
+// The axes of the product, with their strides in every stream.
+struct Axes {
+  Axes(const WindowedGemmProblem& problem, const WindowLoop& loop)
+      : groups{loop.groups}, rows{loop.rows}, channels{loop.channels} {
+    const Dims& output = problem.output.strides_bytes;
+    const Dims& input = problem.input.strides_bytes;
+    const Dims& weight = problem.weight.strides_bytes;
+    groups.strides_bytes = {output[1], input[1], weight[0]};
+    rows.strides_bytes = {output[2], 0, weight[1]};
+    rows.strides_bytes[kRow] = 1;
+    channels.strides_bytes = {0, input[2], weight[2]};
+    if (problem.bias) {
+      groups.strides_bytes[kBias] = problem.bias->strides_bytes[0];
+      rows.strides_bytes[kBias] = problem.bias->strides_bytes[1];
+    }
+    for (int i = 0; i < kSlides; ++i) {
+      const Slide& slide = loop.slides[i];
+      positions.push_back(
+          {slide.positions, {slide.output_stride_bytes, slide.stride * slide.input_stride_bytes}});
+      if (i == 0) continue;
+      taps.push_back(
+          {slide.taps, {0, slide.dilation * slide.input_stride_bytes, slide.weight_stride_bytes}});
+      positions.back().strides_bytes[kElement + i - 1] = slide.stride;
+      taps.back().strides_bytes[kElement + i - 1] = slide.dilation;
+    }
+  }
+
+  Axis groups;
+  Axis rows;
+  Axis channels;
+  std::vector<Axis> positions;
+  std::vector<Axis> taps;
+};
+
+int64_t stride_bits(const Layout& layout) {
+  int64_t bits = 0;
+  for (int i = 0; i < layout.rank(); ++i) bits |= layout.shape[i] > 1 ? layout.strides_bytes[i] : 0;
+  return bits;
+}
+
+LaunchBuilder begin_launch(Target& target, const char* name, const WindowedGemmProblem& problem,
+                           const WindowLoop& loop) {
+  LaunchBuilder builder(target, name, problem.compute);
+  const auto access = [](const View& view) { return Access{.stride_bits = stride_bits(view)}; };
+  builder.output("output", operand_of(problem.output), access(problem.output));
+  builder.input("input", operand_of(problem.input), access(problem.input));
+  builder.input("weight", operand_of(problem.weight), access(problem.weight));
+  builder.input("bias",
+                problem.bias ? operand_of(*problem.bias)
+                             : Operand{.dtype = problem.output.dtype, .place = {}},
+                problem.bias ? access(*problem.bias) : Access{});
+  builder.number("biased", problem.bias ? 1 : 0);
+  builder.number("rows", loop.rows);
+  builder.number("output_row", problem.output.strides_bytes[2]);
+  builder.number("weight_row", problem.weight.strides_bytes[1]);
+  builder.number("bias_row", problem.bias ? problem.bias->strides_bytes[1] : 0);
+  int64_t origin_bytes = 0;
+  for (int i = 0; i < kWindowAxes; ++i) {
+    const Slide& slide = loop.slides[i + 1];
+    builder.number(text("elements", i), slide.elements);
+    builder.number(text("padding", i), slide.padding);
+    origin_bytes -= slide.padding * slide.input_stride_bytes;
+  }
+  builder.number("origin", origin_bytes);
+  return builder;
+}
+
+Launch tiled_launch(Target& target, const WindowedGemmProblem& problem, const WindowLoop& loop,
+                    std::string& summary) {
+  const Axes axes(problem, loop);
+  const auto tiles_of = [&](int64_t width) {
+    Axis columns{loop.positions};
+    columns.strides_bytes[kColumn] = 1;
+    return Nest{kColumn + 1,
+                {axes.groups, columns.in_steps_of(width), axes.rows.in_steps_of(kTileRows)}};
+  };
+  const bool wide =
+      size_of(problem.compute) == 4 && tiles_of(128).count() >= target.device.limits().units;
+  const Nest tiles = tiles_of(wide ? 128 : 64);
+  // Neighbouring threads fetch neighbours in memory: channels, or else positions.
+  const bool along_depth = loop.channels > 1 && std::abs(axes.channels.strides_bytes[kInput]) <
+                                                    std::abs(loop.slides.back().input_stride_bytes);
+  Nest terms{kBias, axes.taps};
+  terms.axes.insert(along_depth ? terms.axes.end() : terms.axes.begin(), axes.channels);
+  append(summary, ", tiles of ", kTileRows, " x ", wide ? 128 : 64, " gathered along the ",
+         along_depth ? "channels" : "positions");
+
+  LaunchBuilder builder = begin_launch(target, "windows_tiled", problem, loop);
+  builder.define("HALVES", wide ? 2 : 1);
+  builder.settle_for_resident_blocks(1);
+  builder.number("along_depth", along_depth ? 1 : 0);
+  builder.number("columns", loop.positions);
+  builder.number("depth", loop.channels * loop.taps);
+  builder.nest("tiles", tiles);
+  builder.nest("positions", {kBias, axes.positions});
+  builder.nest("terms", terms);
+  return builder.finish(tiles.count());
+}
+
+Launch few_rows_launch(Target& target, const WindowedGemmProblem& problem, const WindowLoop& loop,
+                       std::string& summary) {
+  const Axes axes(problem, loop);
+  const int rows = loop.rows == 1 ? 1 : 4;
+  Nest items{kRow + 1, axes.positions};
+  items.axes.push_back(axes.groups);
+  items.axes.push_back(axes.rows.in_steps_of(rows));
+  items.simplify();
+  append(summary, ", few rows, a window to a thread");
+
+  LaunchBuilder builder = begin_launch(target, "windows_few_rows", problem, loop);
+  builder.define("ROWS", rows);
+  builder.number("items", items.count());
+  builder.nest("nest", items);
+  builder.number("channels", loop.channels);
+  builder.number("input_channel", axes.channels.strides_bytes[kInput]);
+  builder.number("weight_channel", axes.channels.strides_bytes[kWeight]);
+  // Each axis is a nest of its own, since the kernel has a loop for each.
+  for (int i = 0; i < kWindowAxes; ++i)
+    builder.nest(text("taps", i), {kBias, {axes.taps[i]}}, true);
+  return builder.finish(divide_up(items.count(), kThreads));
+}
+
+}  // namespace
+
+StepPointer make_step(const WindowedGemmProblem& problem, const Settings& /*settings*/,
+                      Target& target) {
+  const WindowLoop loop = plan_loop(problem);
+  auto step = std::make_unique<Launches>();
+  step->summary = text("windowed gemm in ", problem.compute, "\n  ", loop);
+  const auto launch = loop.rows < kFewRows ? few_rows_launch : tiled_launch;
+  step->sequence.push_back({launch(target, problem, loop, step->summary)});
+  return step;
+}
 
 }  // namespace stridewise::gpu

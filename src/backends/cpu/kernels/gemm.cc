@@ -8,28 +8,13 @@
 
 #include "backends/cpu/kernels/dots-inl.h"
 #include "backends/cpu/kernels/lanewise.h"
+#include "backends/cpu/kernels/products-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
 namespace {
 
-// Six rows of sums, the right operand's vectors and a broadcast must fit the registers.
-constexpr int kTileVectors = kAvx512 || HWY_ARCH_ARM_A64 ? 4 : 2;
-
 enum class Mode { Packed, Paired, Streamed, Ragged };
-
-template <Mode kMode, class T>
-HWY_INLINE Vec<T> add_product(Vec<T> left, Vec<T> right, Vec<T> sum) {
-#if HWY_TARGET == HWY_AVX3
-  // In assembly, since Highway 1.0 has no target with this instruction.
-  if constexpr (kMode == Mode::Paired) {
-    auto raw = sum.raw.raw;
-    asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(left.raw.raw), "v"(right.raw.raw));
-    return decltype(sum.raw){raw};
-  }
-#endif
-  return multiply_add(left, right, sum);
-}
 
 template <class T>
 inline void store_some_sums(Vec<T> sums, std::byte* to, int64_t lanes, bool accumulate) {
@@ -78,7 +63,7 @@ void multiply_tile(const TileJob& job) {
         const Vec<T> factor(load_one<T>(left + i * job.left_row_stride_bytes));
         HWY_UNROLL(4)
         for (int v = 0; v < kVectors; ++v) {
-          sums[i][v] = add_product<kMode>(factor, vectors[v], sums[i][v]);
+          sums[i][v] = add_product<kMode == Mode::Paired>(factor, vectors[v], sums[i][v]);
         }
       }
       left += job.left_depth_stride_bytes;
