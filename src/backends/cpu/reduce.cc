@@ -301,33 +301,28 @@ class ReduceStep final : public Step {
   void fold_subtree(Walk& walk, int level, int64_t first_leaf, const States& result) const {
     const Task& task = walk.task;
     const Tree& tree = walk.tree;
+    Leaf leaves[kFoldRadix];
+    if (level == 0) {
+      const unsigned present = find_leaves(walk, first_leaf, leaves);
+      return walk.leaf_kernels(kernels_).across(
+          {walk.leaves, leaves, present, tree.rows, tree.columns, tree.row_positions, result});
+    }
     const int first_tile =
         (task.pass.strategy == FoldStrategy::Joined ? 1 : 0) + (level - 1) * kFoldRadix;
     if (level == 1 && walk.is_regular &&
         walk.index_of(first_leaf + kFoldRadix * kFoldRadix - 1) < tree.length) {
       return fold_two_levels(walk, first_leaf, spare_states(task, first_tile), result);
     }
-    Leaf leaves[kFoldRadix];
     unsigned present = 0;
     for (int i = 0; i < kFoldRadix; ++i) {
       const int64_t leaf = first_leaf + (int64_t{i} << (3 * level));
-      const int64_t index = walk.index_of(leaf);
-      if (index >= tree.length) continue;
+      if (walk.index_of(leaf) >= tree.length) continue;
       present |= 1U << i;
-      if (level == 0) {
-        find_leaf(walk, index, i, leaves[i]);
-        continue;
-      }
       const States states = spare_states(task, first_tile + i);
       fold_subtree(walk, level - 1, leaf, states);
       point_to(states, leaves[i]);
     }
-    if (level > 0) {
-      return kernels_.states.across(
-          {kPlanes, leaves, present, 1, tree.rows * tree.columns, 0, result});
-    }
-    walk.leaf_kernels(kernels_).across(
-        {walk.leaves, leaves, present, tree.rows, tree.columns, tree.row_positions, result});
+    kernels_.states.across({kPlanes, leaves, present, 1, tree.rows * tree.columns, 0, result});
   }
 
   // Narrow rows are too little work for a call each: the groups of leaves go as the rows of one.
@@ -340,8 +335,7 @@ class ReduceStep final : public Step {
       inputs[k].row_stride_bytes = group_step * tree.stacks[k].step_bytes;
     }
     Leaf leaves[kFoldRadix];
-    for (int i = 0; i < kFoldRadix; ++i)
-      find_leaf(walk, walk.index_of(first_leaf + i), i, leaves[i]);
+    find_leaves(walk, first_leaf, leaves);
     groups.plane_stride_bytes *= kFoldRadix;
     walk.leaf_kernels(kernels_).across({inputs, leaves, kAllLeaves, kFoldRadix, tree.columns,
                                         group_step * tree.leaf_positions, groups});
@@ -359,20 +353,33 @@ class ReduceStep final : public Step {
     }
   }
 
-  void find_leaf(Walk& walk, int64_t index, int slot, Leaf& leaf) const {
+  // Describes kFoldRadix leaves, staging what needs it. Returns a bit for each that is present.
+  unsigned find_leaves(Walk& walk, int64_t first_leaf, Leaf* leaves) const {
     const Tree& tree = walk.tree;
-    leaf.position = tree.first_position + index * tree.leaf_positions;
+    int64_t indices[kFoldRadix];
+    unsigned present = 0;
+    for (int i = 0; i < kFoldRadix; ++i) {
+      const int64_t index = walk.index_of(first_leaf + i);
+      present |= (index < tree.length ? 1U : 0U) << i;
+      indices[i] = index < tree.length ? index : 0;
+      leaves[i].position = tree.first_position + indices[i] * tree.leaf_positions;
+    }
     for (int k = 0; k < tree.inputs; ++k) {
       const Stack& stack = tree.stacks[k];
-      if (stack.is_staged_by_leaf()) {
-        walk.leaves[k] =
-            stage(walk.task, *stack.input, stack.first.shifted(index * stack.step_bytes), tree.rows,
-                  tree.columns, slot);
-        leaf.data[k] = walk.leaves[k].data;
-      } else {
-        leaf.data[k] = walk.leaves[k].data + index * stack.step_bytes;
+      if (!stack.is_staged_by_leaf()) {
+        const std::byte* first = walk.leaves[k].data;
+        const int64_t step_bytes = stack.step_bytes;
+        for (int i = 0; i < kFoldRadix; ++i) leaves[i].data[k] = first + indices[i] * step_bytes;
+        continue;
+      }
+      for (int i = 0; i < kFoldRadix; ++i) {
+        if ((present >> i & 1) == 0) continue;
+        const ConstTile leaf = stack.first.shifted(indices[i] * stack.step_bytes);
+        walk.leaves[k] = stage(walk.task, *stack.input, leaf, tree.rows, tree.columns, i);
+        leaves[i].data[k] = walk.leaves[k].data;
       }
     }
+    return present;
   }
 
   const Formula& formula_;

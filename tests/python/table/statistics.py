@@ -67,8 +67,6 @@ ROWS = (
     spread("var", root=False, with_mean=False, correction=1),
     spread("std", root=True, with_mean=False, correction=0.5),
     # PyTorch's mean of values with an infinity among them depends on their order.
-    spread(
-        "var_mean", root=False, with_mean=True, correction=0, like_torch=False, probes_engine=True
-    ),
+    spread("var_mean", root=False, with_mean=True, correction=0, like_torch=False),
     spread("std_mean", root=True, with_mean=True, correction=2, like_torch=False),
 )

@@ -182,6 +182,9 @@ struct CompiledFold {
   static HWY_INLINE State fold_row(const Inputs& inputs, int64_t length, Block<T> positions) {
     if (length <= kWidth) return read_end(inputs, 0, positions.low.low, length);
     using V = Block<T>;
+    if constexpr (kLight && std::is_floating_point_v<T>) {
+      if (length <= kBlock) return read_end(inputs, 0, positions, length);
+    }
     State states[kMaxFoldBytes / (2 * sizeof(V))];
     int64_t count = 0;
     int64_t column = 0;
