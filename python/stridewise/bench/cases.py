@@ -1,4 +1,4 @@
-"""The benchmark's cases: every operator, at sizes that language models use."""
+"""The benchmark's cases: a language model's operators, at its sizes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,10 +20,13 @@ class Case:
     flops: int = 0  # set where arithmetic is the limit, and not memory
     moved_bytes: Callable[[Any], int] | None = None  # from the result; by default, all operands'
     large: bool = True  # its time is that of its work, and not of the call around it
+    has_peer: bool = True  # PyTorch can do the same
 
 
 def size_bytes(value: Any) -> int:
     """0 for what is not a tensor."""
+    if isinstance(value, tuple):
+        return sum(map(size_bytes, value))
     if not isinstance(value, np.ndarray | sw.Tensor):
         return 0
     return int(math.prod(value.shape) * value.dtype.itemsize)

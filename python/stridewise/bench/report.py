@@ -15,6 +15,7 @@ import numpy as np
 import stridewise as sw
 from stridewise import _core
 from stridewise.bench.cases import Case, Cases, size_bytes
+from stridewise.bench.catalogue import all_cases
 from stridewise.bench.timing import describe_machine, measure
 
 # Every large case then moves at least 150 MB. The L2 cache of an H200 holds 60 MB.
@@ -83,7 +84,9 @@ class Bench:
         result = ours()
         moved = sum(map(size_bytes, (*arguments, result)))
         moved = case.moved_bytes(result) if case.moved_bytes else moved
-        peers = [torch_call(self.torch, case, name, arguments)] if self.torch else []
+        peers = (
+            [torch_call(self.torch, case, name, arguments)] if self.torch and case.has_peer else []
+        )
         mine, copy, *theirs = measure(ours, self.plain_copy(moved), *peers, device=self.device)
         share = copy.median / mine.median
         if case.flops:
@@ -134,7 +137,7 @@ def run(pattern: str, dtypes: Sequence[str], device: str, scale: int | None) -> 
     chosen = [
         (case, dtype)
         for dtype in dtypes
-        for case in Cases(dtype, device, scale)
+        for case in all_cases(Cases(dtype, device, scale))
         if re.search(pattern, f"{case.name} {dtype}")
     ]
     if not chosen:
