@@ -52,7 +52,7 @@ target_link_libraries(stridewise_internal PUBLIC stridewise_warnings
 add_formula_families(stridewise_internal)
 
 # What follows from the operator registry is generated, and never committed.
-add_executable(write_interfaces tools/write_interfaces.cc)
+add_executable(write_interfaces tools/reference_page.cc tools/write_interfaces.cc)
 target_link_libraries(write_interfaces PRIVATE stridewise_internal)
 set(generated "${PROJECT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated}/stridewise")

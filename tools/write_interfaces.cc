@@ -4,28 +4,14 @@
 #include <cctype>
 #include <fstream>
 #include <iostream>
-#include <sstream>
 
 #include "api/signature.h"
 #include "core/error.h"
+#include "reference_page.h"
+#include "wrapping.h"
 
 namespace stridewise {
 namespace {
-
-// Breaks text into lines of up to 100 columns that start with `prefix`.
-std::string wrapped(const std::string& paragraph, const std::string& prefix) {
-  std::istringstream words(paragraph);
-  std::string result;
-  std::string line;
-  for (std::string word; words >> word;) {
-    if (!line.empty() && prefix.size() + line.size() + 1 + word.size() > 100) {
-      result += prefix + line + "\n";
-      line.clear();
-    }
-    line += (line.empty() ? "" : " ") + word;
-  }
-  return result + prefix + line + "\n";
-}
 
 std::string camel_case(const std::string& name) {
   std::string result;
@@ -89,26 +75,6 @@ void write_stubs(std::ostream& stream) {
   }
 }
 
-void write_reference(std::ostream& stream) {
-  stream << "# Operators\n\n"
-         << wrapped(
-                "Generated from the registry by `make docs`. Signatures are Python's; C and C++ "
-                "use the same names. [Interfaces](interfaces.md) has the dtype, layout and "
-                "error rules that all operators share.",
-                "");
-  for (const Operator& op : operators()) {
-    stream << "\n## " << op.name << "\n\n`" << op.name << "(" << python_parameters(op, false)
-           << ")`\n\n";
-    std::string doc;
-    for (const char letter : op.doc) doc += letter == '*' ? "\\*" : std::string(1, letter);
-    std::string in_place;
-    for (const Parameter& parameter : op.parameters) {
-      if (parameter.in_place) in_place += (in_place.empty() ? "`" : " or `") + parameter.name + "`";
-    }
-    stream << wrapped(in_place.empty() ? doc : text(doc, " `out` may be ", in_place, "."), "");
-  }
-}
-
 }  // namespace
 }  // namespace stridewise
 
@@ -123,7 +89,12 @@ int main(int count, char** arguments) {
     return 2;
   }
   std::ofstream file(arguments[2]);
-  write(file);
+  try {
+    write(file);
+  } catch (const std::exception& error) {
+    std::cerr << "write_interfaces: " << error.what() << "\n";
+    return 1;
+  }
   if (file.flush()) return 0;
   std::cerr << "write_interfaces: could not write " << arguments[2] << "\n";
   return 1;

@@ -51,6 +51,7 @@ std::string python_parameters(const Operator& op, bool annotated) {
     keywords = true;
   };
   bool has_out = false;
+  bool aliased = false;
   for (size_t slot = 0; slot < op.parameters.size(); ++slot) {
     const Parameter& parameter = op.parameters[slot];
     if (parameter.role == Role::Output) {
@@ -63,8 +64,9 @@ std::string python_parameters(const Operator& op, bool annotated) {
           text("(", default_value(parameter), ", ", default_value(op.parameters[++slot]), ")"));
       continue;
     }
-    // A stub lets either of two names be left out.
-    const bool needed = parameter.required && !(annotated && !parameter.alias.empty());
+    // A stub lets either of two names be left out, and Python then wants defaults on the rest.
+    aliased |= annotated && !parameter.alias.empty();
+    const bool needed = parameter.required && !aliased;
     add(parameter.name, annotation(parameter),
         needed               ? ""
         : parameter.required ? "..."

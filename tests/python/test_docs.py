@@ -12,7 +12,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     text = page.read_text(encoding="utf-8")
+    names = {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, {})
+        exec(example, names)
     links = re.findall(r"\]\(([^):#]+)\)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
