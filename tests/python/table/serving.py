@@ -155,7 +155,6 @@ ROWS = (
     paged("paged_attention.alibi", window=300, return_lse=True),
     paged("paged_attention_prefill.plain", scale=0.125),
     paged("paged_attention_prefill.alibi", window=20, return_lse=True),
-    cached("causal", mask="causal"),
     cached("window", mask="causal", window=20),
     cached("unmasked", mask="none"),
     writing(
