@@ -6,9 +6,11 @@
 #include "engines/gather.h"
 #include "engines/row_tracer.h"
 #include "ops/mapping.h"
+#include "ops/reducing.h"
 
 namespace stridewise::tracer {
 #include "ops/formulas/map/classification.inc"
+#include "ops/formulas/reduce/classification.inc"
 #include "ops/formulas/rows/classification.inc"
 }  // namespace stridewise::tracer
 
@@ -96,7 +98,8 @@ Targets::Targets(Lowering& lowering, DType dtype, const Dims& scores, const View
     }
     probabilities_ = classes_last(target);
     // Without classes, the mean is 0 / 0 as in PyTorch.
-    total_weight_ = count_of(classes_ == 0 ? 0 : samples_.product());
+    if (classes_ == 0) weights_ = constant(0);
+    total_weight_ = count_of(samples_.product());
     return;
   }
   require_integer("target", target.dtype);
@@ -126,9 +129,10 @@ View Targets::room_for_losses(const View& output) {
 void Targets::reduce(const View& output, const View& losses) {
   if (reduction_ == LossReduction::Sum) emit_total(lowering_, output, losses, compute_);
   if (reduction_ != LossReduction::Mean) return;
-  emit_formula(lowering_, kMap<tracer::CountedShare>, compute_, {output},
-               {constant(1), constant(1), constant(1), total_of(lowering_, losses, compute_),
-                total_weight()});
+  emit_reduction(lowering_, {&tracer::kReduce<tracer::SumOverWeights>,
+                             compute_,
+                             {output.expanded(Dims::filled(samples_.size(), 1))},
+                             {losses, weights_.expanded(samples_)}});
 }
 
 View Targets::factors(const View& grad, double sign, const View& weight) {
@@ -232,7 +236,9 @@ class Likelihood : public Targets {
       total_weight_ = loss_gradient(lowering_, "total_weight", gradient.dtype, {});
     }
     const View values = factors(grad, -1, weights_);
-    emit_conversion(lowering_, gradient, constant(0).expanded(gradient.shape));
+    // Converted once, the zero is spread at the speed of memory.
+    const View zero = converted(lowering_, constant(0), gradient.dtype);
+    emit_conversion(lowering_, gradient, zero.expanded(gradient.shape));
     lowering_.emit(gradient, scattering(gradient, 1, values, *indices_));
   }
 };

@@ -16,7 +16,10 @@ constexpr int64_t kMostTileBytes = 63 << 20;
 constexpr int64_t kCachedTileBytes = 4 << 20;
 // Each tile packs the whole weight, which costs as much as multiplying about 15 rows.
 constexpr int64_t kEfficientRows = 256;
-constexpr int64_t kFewRows = 64;
+// More rows than this make at least two tiles, and up to four.
+constexpr int64_t kFewRows = 128;
+// Of the sums in f32 for a 16-bit weight, which also stay under half of the logits.
+constexpr int64_t kMostSums = 8 << 20;
 
 // Cuts `extent` into equal pieces of at most `most`, and calls body(first, count) on each. There is
 // always one, so that an empty sum is written too.
@@ -115,8 +118,8 @@ class Layer {
     View grad = loss_gradient(lowering_, "grad", input_.dtype, reduces ? Dims{} : samples());
     if (grad.rank() > 0) grad = reshaped(lowering_, grad.expanded(samples()), entropy.samples());
     const bool sums = rows() > tile_rows_;
-    const bool second_round =
-        sums && input_.dtype != compute_ && weight_.count() > tile_.count() / 2;
+    const bool second_round = sums && input_.dtype != compute_ &&
+                              weight_.count() > std::min(kMostSums, rows() * width() / 2);
     entropy.prepare_gradient(grad, second_round);
 
     const auto gradient = [&](const char* name, const char* of, const Dims& shape, bool widens) {

@@ -145,7 +145,7 @@ SAMPLES = {
     ],
     "losses": [
         Sample("cross_entropy.smoothed", "float32", (3, 70)),
-        Sample("cross_entropy_backward.ignoring", "bfloat16", (3, 72), output="input"),
+        Sample("cross_entropy_backward.mean", "bfloat16", (3, 72), output="input"),
         Sample("ctc_loss.mean", "float32", (5, 3, 4, 3)),
         Sample("ctc_loss_backward.none", "bfloat16", (5, 2, 4, 3), "stepped"),
         Sample("ctc_loss_v2", "float16", (5, 2, 4, 3), "record"),

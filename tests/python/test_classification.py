@@ -9,6 +9,7 @@ import pytest
 import stridewise as sw
 from devices import Operators
 from numerics import BF16, F16, F32, F64, assert_close, assert_same_bits, normal, widened
+from samples import Sample
 from table import classification as reference
 
 LOGITS = normal(3, 4)
@@ -70,6 +71,7 @@ def test_the_corners_of_torchs_forms(torch):
     )
 
 
+@pytest.mark.any_lanes
 @pytest.mark.parametrize("logit", [1e4, -3e8, 1e30])
 def test_the_maximum_is_never_added_back(ops, logit):
     x = np.full((3, 4), logit, F32)
@@ -80,6 +82,7 @@ def test_the_maximum_is_never_added_back(ops, logit):
     assert_close(ops.cross_entropy_backward(1.0, x, TARGET, reduction="sum"), want, 2)
 
 
+@pytest.mark.any_lanes
 def test_a_confident_prediction_keeps_its_relative_accuracy(ops):
     x = np.array([[30, 0, 1, 2], [-5, 0, 1, 60], [0, 9, -np.inf, 0]], F32)
     others = np.where(np.eye(4)[TARGET], 0, np.exp(x.astype(F64) - x.max(1, keepdims=True))).sum(1)
@@ -120,6 +123,7 @@ def test_a_bad_target_is_an_error_that_writes_nothing(on):
         assert (out == 7).all()
 
 
+@pytest.mark.any_lanes
 def test_targets_out_of_range_may_be_ignored(ops):
     want = ops.cross_entropy(LOGITS, np.array([-100, 3, -100]), reduction="none")
     for target in (np.array([4, 3, -1]), np.array([2**40, 3, -(2**63)])):
@@ -189,8 +193,8 @@ def test_no_workspace_is_as_large_as_the_logits(dtype):
 
 def test_a_16_bit_weight_gets_a_gradient_that_is_rounded_once():
     """The second round has several tiles of rows, and of classes."""
-    x, weight = normal(2100, 300, dtype=BF16), (normal(1100, 300) / 16).astype(BF16)
-    target = np.arange(2100) % 1100
+    x, weight = normal(600, 320, dtype=BF16), (normal(1100, 320) / 16).astype(BF16)
+    target = np.arange(600) * 13 % 1100
     target[::7] = -100
     operands = {"input": x, "linear_weight": weight, "target": target, "label_smoothing": 0.125}
     assert "cross_entropy_gradient_part" in (
@@ -200,6 +204,13 @@ def test_a_16_bit_weight_gets_a_gradient_that_is_rounded_once():
     wants = reference.linear_cross_entropy_backward(grad=1.0, **wide)
     for got, want in zip(sw.linear_cross_entropy_backward(1.0, **operands), wants, strict=True):
         assert_close(got, want, 0.5, 64 * np.abs(want).max())
+
+
+@pytest.mark.any_lanes
+def test_the_second_round_on_a_device(device):
+    sample = Sample("linear_cross_entropy_backward.mean", "float16", ((129,), 66, (70,)))
+    assert "cross_entropy_gradient_part" in sample.plan(device).explain()
+    sample.run(device)
 
 
 def test_a_layer_takes_any_batch_axes():

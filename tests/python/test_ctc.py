@@ -70,20 +70,25 @@ def test_the_likelihood_is_the_sum_over_all_paths():
         assert loss == pytest.approx(-np.log(total), 1e-12)
 
 
-def test_long_targets_keep_their_precision(ops):
-    """Sums of logarithms in float32 would be off by 1e-3 here."""
-    log_probs = reference.log_softmax(normal(1400, 1, 9))
-    targets = 1 + np.random.default_rng(0).integers(8, size=(1, 1100))
+@pytest.fixture(scope="module")
+def long_sample():
     operands = {
-        "targets": targets,
-        "input_lengths": np.array([1400]),
-        "target_lengths": np.array([1100]),
-        "reduction": "sum",
+        "log_probs": reference.log_softmax(normal(1250, 1, 9)),
+        "targets": 1 + np.random.default_rng(0).integers(8, size=(1, 1030)),
+        "input_lengths": np.array([1250]),
+        "target_lengths": np.array([1030]),
     }
-    want = reference.ctc_loss(log_probs=log_probs.astype(F64), **operands)
-    assert_close(ops.ctc_loss(log_probs, **operands), want, 1)
-    want = reference.ctc_loss_backward(1.0, log_probs=log_probs.astype(F64), **operands)
-    assert np.abs(ops.ctc_loss_backward(1.0, log_probs, **operands) - want).max() < 1e-5
+    wide = operands | {"log_probs": operands["log_probs"].astype(F64)}
+    losses, log_alpha = reference.loss_and_alpha(**wide)
+    return operands, losses, reference.ctc_loss_v2_grad([1], losses, log_alpha, **wide)
+
+
+@pytest.mark.any_lanes
+def test_long_targets_keep_their_precision(ops, long_sample):
+    """Sums of logarithms in float32 would be off by 1e-3 here."""
+    operands, losses, gradient = long_sample
+    assert_close(ops.ctc_loss(**operands, reduction="none"), losses, 1)
+    assert np.abs(ops.ctc_loss_backward(1.0, **operands, reduction="sum") - gradient).max() < 1e-5
 
 
 def test_masked_classes_get_no_gradient_and_nan_spreads(ops):

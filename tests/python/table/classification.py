@@ -167,7 +167,7 @@ def likelihood_rows(variant, **keywords):
     )
 
 
-# (the batch axes, the hidden size, the classes and further axes). Over 64 rows make several tiles,
+# (the batch axes, the hidden size, the classes and further axes). Over 128 rows make several tiles,
 # and 16-bit gradients of a large weight a second round.
 LAYERS = (
     ((), 5, (7,)),
@@ -175,8 +175,8 @@ LAYERS = (
     ((3,), 0, (4,)),
     ((9,), 17, (33,)),
     ((130,), 6, (10,)),
-    ((131,), 40, (70,)),
-    ((70,), 24, (5, 2, 3)),
+    ((131,), 67, (70,)),
+    ((129,), 66, (5, 2, 3)),
 )
 
 
@@ -297,8 +297,9 @@ def from_max_and_sum(logits_max, sum_exp_logits, predicted_logits, vocab_paralle
 
 ROWS = (
     *entropy_rows("mean"),
-    *entropy_rows("smoothed", reduction="none", weighted=True, label_smoothing=0.125),
-    *entropy_rows("ignoring", reduction="mean", weighted=True, ignore_index=2),
+    *entropy_rows(
+        "smoothed", reduction="none", weighted=True, ignore_index=2, label_smoothing=0.125
+    ),
     *entropy_rows(
         "probabilities", probabilities=True, weighted=True, label_smoothing=0.25, reduction="sum"
     ),

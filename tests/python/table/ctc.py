@@ -159,7 +159,8 @@ def through_log_softmax(log_probs, grad=None, grad_out=None, **keywords):
     if grad is None:
         del keywords["neg_log_likelihood"], keywords["log_alpha"]
         grad, keywords["reduction"] = grad_out, "none"
-    return np.sum(grad * sw.ctc_loss(log_softmax(log_probs), **keywords))
+    with np.errstate(invalid="ignore"):  # several samples may be impossible
+        return np.sum(grad * sw.ctc_loss(log_softmax(log_probs), **keywords))
 
 
 def row(label, arguments, reference, sizes=SIZES, like_torch=False, **options):
