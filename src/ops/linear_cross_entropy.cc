@@ -131,7 +131,7 @@ class Layer {
     const Staged to_weight =
         gradient("grad_weight", "linear_weight", weight_.shape, sums && !second_round);
     std::optional<Staged> to_bias;
-    const View one = converted(lowering_, constant(1), compute_);
+    const View one = bias_ ? converted(lowering_, constant(1), compute_) : View{};
     if (bias_) to_bias = gradient("grad_bias", "linear_bias", {1, width()}, sums);
 
     in_pieces(rows(), tile_rows_, [&](int64_t first, int64_t count) {

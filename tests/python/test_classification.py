@@ -208,7 +208,7 @@ def test_a_16_bit_weight_gets_a_gradient_that_is_rounded_once():
 
 @pytest.mark.any_lanes
 def test_the_second_round_on_a_device(device):
-    sample = Sample("linear_cross_entropy_backward.mean", "float16", ((129,), 66, (70,)))
+    sample = Sample("linear_cross_entropy_backward.smoothed", "float16", ((129,), 66, (70,)))
     assert "cross_entropy_gradient_part" in sample.plan(device).explain()
     sample.run(device)
 

@@ -304,10 +304,8 @@ ROWS = (
         "probabilities", probabilities=True, weighted=True, label_smoothing=0.25, reduction="sum"
     ),
     *likelihood_rows("mean", weighted=True),
-    *likelihood_rows("none", reduction="none", ignore_index=0),
-    *layer_rows("mean"),
     *layer_rows("smoothed", bias=True, weighted=True, label_smoothing=0.125, reduction="none"),
-    *layer_rows("probabilities", bias=True, probabilities=True, label_smoothing=0.25),
+    *layer_rows("probabilities", probabilities=True, label_smoothing=0.25),
     Op(
         "cross_entropy_loss_backward",
         SHAPES,

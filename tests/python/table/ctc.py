@@ -123,6 +123,10 @@ def with_grad(**keywords):
     return arguments
 
 
+def with_longest(**keywords):
+    return lambda t, *size: operands(**keywords)(t, *size) | {"max_target_length": size[3]}
+
+
 def with_results(**keywords):
     def arguments(t, *size):
         given = operands(**keywords)(t, *size)
@@ -203,6 +207,6 @@ ROWS = (
         with_grad(padded=False, integers=np.uint16, blank=1, zero_infinity=True),
         ctc_loss_backward,
     ),
-    row("ctc_loss_v2", operands(zero_infinity=True), loss_and_alpha, roundings=drift),
+    row("ctc_loss_v2", with_longest(zero_infinity=True), loss_and_alpha, roundings=drift),
     gradient("ctc_loss_v2_grad", with_results(zero_infinity=True), ctc_loss_v2_grad),
 )

@@ -28,7 +28,7 @@ struct ProbabilityError {
 };
 
 struct LossFromSum {
-  static constexpr FormulaInfo kInfo{"loss_from_sum"};
+  static constexpr FormulaInfo kInfo{.name = "loss_from_sum", .operations = 25};
   template <class V>
   static V apply(V sum, V predicted) {
     return log(sum) - predicted;
@@ -36,7 +36,7 @@ struct LossFromSum {
 };
 
 struct SoftmaxFromSum {
-  static constexpr FormulaInfo kInfo{"softmax_from_sum"};
+  static constexpr FormulaInfo kInfo{.name = "softmax_from_sum", .operations = 30};
   template <class V>
   static V apply(V x, V peak, V sum) {
     // Rounding the difference would cost up to 32 ulp, so Knuth's two-sum recovers what it lost.
