@@ -1,7 +1,7 @@
 """CTC, whose lengths may be Python numbers, or on the host when the other operands are not."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from stridewise._adapters.reductions import _with_operator_doc
 from stridewise._types import TensorLike
 
 Lengths: TypeAlias = TensorLike | Sequence[int] | int
+Reduction: TypeAlias = Literal["none", "mean", "sum"]
 _HOST = 1  # as DLPack numbers devices
 
 
@@ -32,7 +33,7 @@ def ctc_loss(
     input_lengths: Lengths,
     target_lengths: Lengths,
     blank: int = 0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     zero_infinity: bool = False,
     *,
     out: TensorLike | None = None,
@@ -52,7 +53,7 @@ def ctc_loss_backward(
     input_lengths: Lengths,
     target_lengths: Lengths,
     blank: int = 0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     zero_infinity: bool = False,
     *,
     out: TensorLike | None = None,
@@ -80,7 +81,7 @@ def ctc_loss_v2(
     input_lengths: Lengths,
     target_lengths: Lengths,
     blank: int = 0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     zero_infinity: bool = False,
     *,
     max_target_length: int | None = None,
@@ -116,7 +117,7 @@ def ctc_loss_v2_grad(
     neg_log_likelihood: TensorLike,
     log_alpha: TensorLike,
     blank: int = 0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     zero_infinity: bool = False,
     *,
     out: TensorLike | None = None,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stridewise import _operators
-from stridewise._adapters.ctc import ctc_loss_v2, ctc_loss_v2_grad
+from stridewise._adapters.ctc import Reduction, ctc_loss_v2, ctc_loss_v2_grad
 from stridewise._operators import fused_cross_entropy_loss_with_max_sum
 from stridewise._types import TensorLike
 
@@ -20,7 +20,7 @@ def nll_loss(
     x: TensorLike,
     target: TensorLike,
     weight: TensorLike | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     ignore_index: int = -100,
     *,
     out: tuple[TensorLike, TensorLike] | None = None,
@@ -43,7 +43,7 @@ def nll_loss_grad(
     target: TensorLike,
     weight: TensorLike | None,
     total_weight: TensorLike,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     ignore_index: int = -100,
     *,
     out: TensorLike | None = None,
