@@ -26,6 +26,11 @@ function(add_formula_families library)
       target_link_libraries(${target} PRIVATE stridewise_options)
       target_compile_definitions(${target} PRIVATE
         SW_FAMILY=${family} SW_FAMILY_FILE="${file}" SW_FAMILY_LOOKUP=kernel_in_${family})
+      # By default g++ copies a struct of over about 130 bytes through memory, and the passes of a
+      # row formula hand each other lists of blocks.
+      if(engine STREQUAL Rows AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+        target_compile_options(${target} PRIVATE --param=sra-max-scalarization-size-Ospeed=2048)
+      endif()
       target_sources(${library} PRIVATE $<TARGET_OBJECTS:${target}>)
     endforeach()
     string(APPEND lists "\n")

@@ -11,13 +11,19 @@
 namespace stridewise::cpu {
 namespace {
 
-// Whether to take a row in each lane: for short rows, and for longer ones if that spares a
-// transposition.
-bool suits_lanes(const RowsProblem& problem, const RowsLoop& loop) {
+// Whether to take a row in each lane: for rows well short of a vector, and for longer ones if that
+// spares a transposition.
+bool suits_lanes(const RowsProblem& problem, const RowsLoop& loop, int64_t lanes) {
   const Axis& rows = loop.rows.axes.back();
   const bool crosswise = rows.strides_bytes[loop.first_input] == size_of(problem.inputs[0].dtype);
   return !problem.diagonal && problem.formula->shape.totals == 0 && rows.extent >= 24 &&
-         loop.columns.extent > 0 && loop.columns.extent <= (crosswise ? 256 : 48);
+         loop.columns.extent > 0 && loop.columns.extent <= (crosswise ? 256 : lanes / 2);
+}
+
+// Long rows would push each other out of the second-level cache, and a small tensor is likely in
+// it.
+bool pays_to_look_ahead(const View& input, int threads) {
+  return input.shape[-1] <= 16384 && input.count() * size_of(input.dtype) / threads > 256 << 10;
 }
 
 template <class T>
@@ -37,7 +43,7 @@ class Totals {
         columns_(problem.inputs[0].shape[-1]),
         // An odd number of blocks, so that the totals of a column do not share a cache set.
         stride_bytes_((divide_up(columns_ * size_of(compute_), kBlockBytes) | 1) * kBlockBytes),
-        group_rows_(std::clamp<int64_t>(rows / 4, 8, 32)),
+        group_rows_(std::clamp<int64_t>(rows / 16 * kRowsAbreast, 8, 32)),
         task_groups_(std::bit_floor<uint64_t>(rows / (group_rows_ * 8 * settings.threads) | 1)) {}
 
   bool empty() const { return views_.empty(); }
@@ -119,21 +125,26 @@ class RowsStep final : public Step {
         kernel_(rows_kernel(set_, formula_, compute_)),
         moves_(move_kernels(set_)),
         loop_(plan_loop(problem)),
-        across_(suits_lanes(problem, loop_)),
+        across_(suits_lanes(problem, loop_, lanes())),
+        abreast_(!across_ && !diagonal_ && loop_.columns.extent > 0 &&
+                 loop_.columns.extent <= kMaxAbreastVectors * lanes()),
         streams_(problem.outputs, problem.inputs, compute_, across_ ? loop_.columns : row_axis(),
                  across_ ? row_axis() : loop_.columns, set_),
         totals_(problem, loop_.rows.count(), settings),
         tile_rows_(choose_tile_rows()),
         task_rows_(totals_.empty() ? tile_rows_ : totals_.task_rows()),
         tasks_(divide_up(loop_.rows.count(), task_rows_)),
-        threads_(threads_for(settings, tasks_, static_cast<double>(problem.inputs[0].count()))) {
+        threads_(threads_for(settings, tasks_, static_cast<double>(problem.inputs[0].count()))),
+        looks_ahead_(pays_to_look_ahead(problem.inputs[0], threads_)) {
     const int64_t columns = loop_.columns.extent;
     if (across_) {
       streams_.reserve(columns, tile_rows_, scratch_);
       kept_ = scratch_.reserve((1 + kMaxRowFolds) * columns * kBlockBytes);
     } else {
       streams_.reserve(tile_rows_, columns, scratch_);
-      if (formula_.shape.keeps) kept_ = scratch_.reserve(columns * size_of(compute_) + kBlockBytes);
+      const int64_t row_bytes = columns * size_of(compute_) + kBlockBytes;
+      if (formula_.shape.keeps)
+        kept_ = scratch_.reserve(abreast_ ? kRowsAbreast * row_bytes : row_bytes);
     }
     pending_totals_ = scratch_.reserve(totals_.pending_bytes());
     plan_row_values(problem);
@@ -164,17 +175,20 @@ class RowsStep final : public Step {
   }
 
   std::string explain() const override {
-    return text("rows of ", formula_.info.name, " in ", compute_, streams_.explain(),
-                "\n  merged axes ", loop_.rows, " of rows of ", loop_.columns.extent,
-                diagonal_ ? text(", cut at diagonal ", *diagonal_) : "", "; tiles of ", tile_rows_,
-                across_ ? " rows, one in each lane" : " rows",
-                totals_.empty() ? "" : text("; totals by groups of ", totals_.group_rows(), " rows"),
-                describe_work(set_, tasks_, threads_),
-                "\n  formula: ", formula_.trace(compute_)[0]);
+    return text(
+        "rows of ", formula_.info.name, " in ", compute_, streams_.explain(), "\n  merged axes ",
+        loop_.rows, " of rows of ", loop_.columns.extent,
+        diagonal_ ? text(", cut at diagonal ", *diagonal_) : "", "; tiles of ", tile_rows_,
+        across_    ? " rows, one in each lane"
+        : abreast_ ? " rows, four abreast"
+                   : " rows",
+        totals_.empty() ? "" : text("; totals by groups of ", totals_.group_rows(), " rows"),
+        describe_work(set_, tasks_, threads_), "\n  formula: ", formula_.trace(compute_)[0]);
   }
 
  private:
   const Axis& row_axis() const { return loop_.rows.axes.back(); }
+  int64_t lanes() const { return moves_.vector_bytes / size_of(compute_); }
 
   int64_t choose_tile_rows() const {
     const int64_t columns = std::max<int64_t>(1, loop_.columns.extent);
@@ -185,7 +199,7 @@ class RowsStep final : public Step {
       // Rows that run across memory are staged many at a time, so as to use whole cache lines.
       rows = std::clamp<int64_t>((16 << 20) / (bytes * columns), 1, round_up(rows, 32));
     }
-    return std::min(rows, row_axis().extent);
+    return std::min(abreast_ ? round_up(rows, kRowsAbreast) : rows, row_axis().extent);
   }
 
   void plan_row_values(const RowsProblem& problem) {
@@ -210,9 +224,10 @@ class RowsStep final : public Step {
                 int64_t rows, std::byte* scratch) const {
     const int64_t step = row_axis().strides_bytes[values.stream];
     std::byte* const data = scratch + values.scratch_offset;
-    move_tile(moves_, dense_tile(data, dtype, rows),
-              {frame.read(values.place) + cursor.offset_bytes(values.stream), values.dtype, 0, step},
-              1, step == 0 ? 1 : rows);
+    move_tile(
+        moves_, dense_tile(data, dtype, rows),
+        {frame.read(values.place) + cursor.offset_bytes(values.stream), values.dtype, 0, step}, 1,
+        step == 0 ? 1 : rows);
     return {data, step == 0 ? 0 : size_of(dtype), 0, step == 0 ? Storage::Splat : Storage::Native};
   }
 
@@ -243,7 +258,9 @@ class RowsStep final : public Step {
            .columns = columns,
            .visible = diagonal_ ? cursor.offset_bytes(loop_.row_index) + *diagonal_ + 1 : columns,
            .visible_step = row_axis().strides_bytes[loop_.row_index],
-           .kept = scratch + kept_});
+           .kept = scratch + kept_,
+           .abreast = abreast_,
+           .looks_ahead = looks_ahead_});
     };
     streams_.with_tile(frame, cursor, across_ ? columns : rows, across_ ? rows : columns, scratch,
                        run_kernel);
@@ -264,12 +281,14 @@ class RowsStep final : public Step {
   const MoveKernels& moves_;
   RowsLoop loop_;
   bool across_;
+  bool abreast_;
   Streams streams_;
   Totals totals_;
   int64_t tile_rows_;
   int64_t task_rows_;
   int64_t tasks_;
   int threads_;
+  bool looks_ahead_;
   std::vector<RowValues> row_inputs_;
   std::vector<RowValues> row_outputs_;
   std::optional<RowValues> origin_;

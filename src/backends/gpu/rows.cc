@@ -12,8 +12,9 @@
 namespace stridewise::gpu {
 namespace {
 
-// With more, a thread would have too few registers for its leaf.
+// With more threads, or a leaf of more bytes beside so many, a thread would run out of registers.
 constexpr int kMostThreads = 512;
+constexpr int64_t kMostLeafBytes = 384;
 // The least that memory delivers.
 constexpr int64_t kSectorBytes = 32;
 
@@ -55,16 +56,15 @@ class RowsPlanner {
                         row_step < std::abs(stride_bits(loop_.columns, loop_.first_input));
     const int64_t side_by_side = across ? kSectorBytes / size_of(problem_.inputs[0].dtype) : 1;
     int threads = kThreads;
-    if (Spread(groups_, leaves_.count, side_by_side).pieces > 1) {
+    if (Spread(groups_, leaves_.count, side_by_side).pieces > 1 && leaf_bytes() <= kMostLeafBytes) {
       threads = std::min(kMostThreads, target_.device.limits().block_threads);
     }
     const Spread whole(groups_, leaves_.count, side_by_side, threads);
-    step_->summary =
-        text("rows of ", problem_.formula->info.name, " in ", problem_.compute, "\n  merged axes ",
-             loop_.rows, ", rows of ", loop_.columns.extent,
-             across ? ", threads across the rows" : "",
-             whole.pieces == 1 ? ", held in registers" : ", split among blocks",
-             problem_.totals.empty() ? "" : text("; totals by groups of ", turns_, " rows"));
+    step_->summary = text(
+        "rows of ", problem_.formula->info.name, " in ", problem_.compute, "\n  merged axes ",
+        loop_.rows, ", rows of ", loop_.columns.extent, across ? ", threads across the rows" : "",
+        whole.pieces == 1 ? ", held in registers" : ", split among blocks",
+        problem_.totals.empty() ? "" : text("; totals by groups of ", turns_, " rows"));
     for (size_t i = 0; i < problem_.totals.size(); ++i) {
       group_totals_.push_back(scratch(groups_ * total_columns_));
     }
@@ -82,11 +82,20 @@ class RowsPlanner {
   }
 
  private:
+  int64_t leaf_bytes() const {
+    int64_t bytes = std::ssize(problem_.totals) * size_of(problem_.compute);
+    for (const std::vector<View>* views : {&problem_.outputs, &problem_.inputs}) {
+      for (const View& view : *views) bytes += is_number(view.place) ? 0 : size_of(view.dtype);
+    }
+    return bytes * leaves_.rounds * run_;
+  }
+
   Operand scratch(int64_t count) {
     return take_scratch(step_->kernel_scratch_bytes, problem_.compute, count);
   }
 
-  // Folds `count` lists of partial results, `stride` values apart. Stream 1 of `results` is `output`.
+  // Folds `count` lists of partial results, `stride` values apart. Stream 1 of `results` is
+  // `output`.
   void join(Primitive primitive, const Operand& lists, int64_t count, int64_t stride,
             const Operand& output, Axis results) {
     const int64_t size = size_of(problem_.compute);
@@ -153,7 +162,9 @@ class RowsPlanner {
   }
 
   RowOperands declare_inputs(LaunchBuilder& builder) const {
-    const auto count = [](const std::vector<View>& views) { return static_cast<int>(views.size()); };
+    const auto count = [](const std::vector<View>& views) {
+      return static_cast<int>(views.size());
+    };
     RowOperands operands{problem_.formula->shape,
                          {.outputs = count(problem_.outputs),
                           .row_outputs = count(problem_.row_outputs),

@@ -1,4 +1,4 @@
-// The rows engine's kernel: gives a row formula its folds and its final write.
+// The rows engine's kernels, and the two ways in which they take short rows several at a time.
 
 #include "backends/cpu/kernels/targets.h"
 
@@ -6,9 +6,8 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/rows.cc"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/block-inl.h"
 #include "backends/cpu/kernels/lookup.h"
-#include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/row-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stridewise::cpu::HWY_NAMESPACE {
@@ -17,247 +16,155 @@ namespace {
 // See cmake/formula_families.cmake.
 #include SW_FAMILY_FILE
 
-struct Adding {
-  template <class V>
-  static HWY_INLINE V merge(V a, V b) {
-    return a + b;
+// Folds each vector's row into its first term, in just the order in which Row::fold does.
+template <class Fold, class T>
+HWY_NOINLINE void fold_abreast(Block<T>* terms, int64_t columns) {
+  const int64_t count = divide_up(columns, kLanes<T>);
+  const int64_t whole = columns / (4 * kLanes<T>)*4;
+  const Condition<T> inside = first_lanes<T>(columns - (count - 1) * kLanes<T>);
+  const Block<T> identity(Fold::kIdentity);
+  terms[count - 1] =
+      select(Twin{Twin{inside, inside}, Twin{inside, inside}}, terms[count - 1], identity);
+  Block<T> total = identity;
+  if (whole < count) {
+    total = terms[whole];
+    if (whole + 2 < count) total = Fold::merge(total, terms[whole + 2]);
+    if (whole + 3 < count) {
+      total = Fold::merge(total, Fold::merge(terms[whole + 1], terms[whole + 3]));
+    } else if (whole + 1 < count) {
+      total = Fold::merge(total, terms[whole + 1]);
+    }
   }
-  static constexpr double kIdentity = 0;
-};
-
-struct Maximising {
-  template <class V>
-  static HWY_INLINE V merge(V a, V b) {
-    return max(a, b);
+  if (whole > 0) {
+    Twin<Twin<Block<T>>> run{{terms[0], terms[1]}, {terms[2], terms[3]}};
+    for (int64_t i = 4; i < whole; i += 4) {
+      run = Fold::merge(run, {{terms[i], terms[i + 1]}, {terms[i + 2], terms[i + 3]}});
+    }
+    const Twin<Block<T>> half = Fold::merge(run.low, run.high);
+    total = Fold::merge(Fold::merge(half.low, half.high), total);
   }
-  static constexpr double kIdentity = -std::numeric_limits<double>::infinity();
-};
-
-// What a formula's function gives, as a list even if it is one value.
-template <class T>
-HWY_INLINE Values<Block<T>, 1> listed(const Block<T>& value) {
-  return {value};
-}
-template <class T, size_t kCount>
-HWY_INLINE std::array<Block<T>, kCount> listed(const std::array<Block<T>, kCount>& values) {
-  return values;
-}
-template <class Result>
-inline constexpr int kCountOf = std::tuple_size_v<decltype(listed(std::declval<Result>()))>;
-
-template <class Result, class List>
-HWY_INLINE Result unlisted(const List& values) {
-  if constexpr (std::is_same_v<Result, List>) {
-    return values;
-  } else {
-    return values[0];
-  }
+  // The identity turns a sum of negative zeros into 0, as it does there.
+  const auto lanes = [](Vec<T> x) {
+    return merge_lanes(Fold::merge(Vec<T>(Fold::kIdentity), x),
+                       [](Vec<T> a, Vec<T> b) { return Fold::merge(a, b); });
+  };
+  terms[0] = {{lanes(total.low.low), lanes(total.low.high)},
+              {lanes(total.high.low), lanes(total.high.high)}};
 }
 
-template <class T>
-inline constexpr auto kLaneNumbers = [] {
-  std::array<T, kBlockBytes / sizeof(T)> numbers{};
-  for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = static_cast<T>(i);
-  return numbers;
-}();
-
+// Four rows, one in each vector of a block. A row of a few vectors is one long chain of dependent
+// instructions, and alone it would also leave most of a block empty.
 template <class F, class T>
-class Row {
+class RowsAbreast : RowCursor<F> {
+  using Cursor = RowCursor<F>;
+  using Cursor::cached_, Cursor::has_output, Cursor::inputs_, Cursor::job_, Cursor::outputs_,
+      Cursor::row_;
+
  public:
   using Value = Block<T>;
+  using Cursor::advance;
 
-  HWY_INLINE explicit Row(const RowsJob& job)
-      : job_(job), looks_ahead_(job.columns <= kLookAheadColumns) {
-    HWY_UNROLL(8)
-    for (int i = 0; i < kShape.inputs; ++i) inputs_[i] = job.inputs[i];
-    HWY_UNROLL(8)
-    for (int i = 0; i < kShape.outputs; ++i) outputs_[i] = has_output(i) ? job.outputs[i] : Operand{};
+  HWY_INLINE explicit RowsAbreast(const RowsJob& job) : Cursor(job, 0) {}
+
+  HWY_INLINE Value input(int index) const {
+    return by_row(
+        [&](int64_t row) { return Vec<T>(of_row<T>(job_.row_inputs[index], row_ + row)); });
   }
-
-  HWY_INLINE Value input(int index) const { return Value(of_row<T>(job_.row_inputs[index])); }
-  HWY_INLINE Value length() const { return Value(length_); }
+  HWY_INLINE Value length() const { return Value(job_.columns); }
   HWY_INLINE auto max(const auto& function) const { return fold<Maximising>(function); }
-  HWY_INLINE auto sum(const auto& function) const { return fold<Adding>(function); }
+  HWY_INLINE auto sum(const auto& function) {
+    const auto sums = fold<Adding>(function);
+    cached_ = true;
+    return sums;
+  }
   HWY_INLINE void output(int index, const Value& value) const {
-    store_one(first_lane(value.low.low), array(job_.row_outputs, index, row_));
+    for_rows(value, [&](int64_t row, Vec<T> x) {
+      store_one(first_lane(x), element_of<T>(job_.row_outputs, index, row_ + row));
+    });
   }
 
   HWY_INLINE void write(const auto& function) const {
-    int64_t column = 0;
-    for (; column + kBlock <= length_; column += kBlock) {
-      if constexpr (!kSumsFetchInputs) fetch_next_inputs(column);
-      write_block(function, column, Whole{});
-    }
-    if (column < length_) write_block(function, column, length_ - column);
-  }
-
-  HWY_INLINE void apply_and_advance() {
-    length_ = HWY_MIN(HWY_MAX(job_.visible + row_ * job_.visible_step, 0), job_.columns);
-    origin_ = of_row<uint64_t>(job_.origins);
-    F::apply(*this);
-    HWY_UNROLL(8)
-    for (int i = 0; i < kShape.outputs; ++i) {
-      if (length_ < job_.columns && has_output(i)) {
-        const int64_t size = outputs_[i].storage == Storage::Native ? sizeof(T) : 2;
-        std::memset(outputs_[i].data + length_ * size, 0, (job_.columns - length_) * size);
+    for (int64_t column = 0; column < job_.columns; column += kLanes<T>) {
+      const Element at = element(column);
+      const auto values = listed(function(at));
+      HWY_UNROLL(8)
+      for (int i = 0; i < F::kShape.totals; ++i) {
+        if (i >= job_.totals.count) continue;
+        std::byte* const address = element_of<T>(job_.totals, i, column);
+        Vec<T> total = load<T>(address);
+        for_rows(values[F::kShape.outputs + i], [&](int64_t, Vec<T> x) { total = total + x; });
+        store(total, address);
       }
-      outputs_[i].data += outputs_[i].row_stride_bytes;
+      HWY_UNROLL(8)
+      for (int i = 0; i < F::kShape.outputs; ++i) {
+        if (!has_output(i)) continue;
+        with_storage<T>(outputs_[i], [&]<Storage kStorage>(StorageTag<kStorage>) {
+          for_rows(values[i], [&](int64_t row, Vec<T> x) {
+            store_among<kStorage>(x, advanced(outputs_[i], row), column, at.count);
+          });
+        });
+      }
     }
-    HWY_UNROLL(8)
-    for (Operand& input : inputs_) input.data += input.row_stride_bytes;
-    ++row_;
   }
 
  private:
-  static constexpr RowShape kShape = F::kShape;
-  static constexpr int64_t kBlock = kLanesOf<Value>;
-  // Longer rows would push each other out of the second-level cache.
-  static constexpr int64_t kLookAheadColumns = 16384;
-  // What is kept took long to compute, and the writing is then short.
-  static constexpr bool kSumsFetchInputs = kShape.keeps || kShape.outputs == 0;
-
-  template <class Count>
   struct Element {
     HWY_INLINE Value operator[](int input) const {
-      return load_operand<Value, Storage::Splat>(row.inputs_[input], column, count);
+      const Operand& operand = rows.inputs_[input];
+      return with_storage<T, Storage::Splat>(operand, [&]<Storage kStorage>(StorageTag<kStorage>) {
+        return by_row([&](int64_t row) {
+          return read<Vec<T>, kStorage>(advanced(operand, row), column, count, !rows.cached_);
+        });
+      });
     }
     HWY_INLINE Value position() const {
-      const auto first = static_cast<int64_t>(static_cast<uint64_t>(column) - row.origin_);
-      return Value(first) + load_all<Value>(kLaneNumbers<T>.data());
+      return by_row([&](int64_t row) {
+        return positions<Vec<T>>(column, of_row<uint64_t>(rows.job_.origins, rows.row_ + row));
+      });
     }
     HWY_INLINE Value keep(const Value& value) const {
-      static_assert(kShape.keeps);
-      store_all(value, row.job_.kept + column * sizeof(T));
+      store_all(value, place());
       return value;
     }
-    HWY_INLINE Value kept() const { return load_all<Value>(row.job_.kept + column * sizeof(T)); }
+    HWY_INLINE Value kept() const { return load_all<Value>(place()); }
+    HWY_INLINE Value* place() const {
+      return reinterpret_cast<Value*>(rows.job_.kept) + column / kLanes<T>;
+    }
 
-    const Row& row;
+    const RowsAbreast& rows;
     int64_t column;
-    Count count;
+    int64_t count;
   };
 
-  HWY_INLINE bool has_output(int index) const { return index < job_.output_count; }
-  template <class Number>
-  HWY_INLINE Number of_row(const Operand& values) const {
-    return load_one<Number>(values.data + row_ * values.row_stride_bytes);
+  HWY_INLINE Element element(int64_t column) const {
+    return {*this, column, HWY_MIN(job_.columns - column, kLanes<T>)};
   }
-  static HWY_INLINE std::byte* array(const Arrays& arrays, int index, int64_t element) {
-    return arrays.data + index * arrays.stride_bytes + element * sizeof(T);
+  static HWY_INLINE Value by_row(const auto& vector) {
+    return {{vector(0), vector(1)}, {vector(2), vector(3)}};
   }
-
-  // A pass that works from the cache keeps memory busy with what a later pass will need.
-  static HWY_INLINE void fetch(const Operand& operand, int64_t offset_bytes, int64_t column) {
-    if (operand.storage == Storage::Native) {
-      prefetch_range<kBlock * sizeof(T), 2>(operand.data, offset_bytes + column * sizeof(T));
-    } else if (operand.storage != Storage::Splat) {
-      prefetch_range<kBlock * 2, 2>(operand.data, offset_bytes + column * 2);
-    }
-  }
-  HWY_INLINE void fetch_next_inputs(int64_t column) const {
-    if (!looks_ahead_) return;
-    HWY_UNROLL(8)
-    for (const Operand& input : inputs_) {
-      if (input.row_stride_bytes != 0) fetch(input, input.row_stride_bytes, column);
-    }
-  }
-  HWY_INLINE void fetch_outputs(int64_t column) const {
-    if (!looks_ahead_) return;
-    HWY_UNROLL(8)
-    for (int i = 0; i < kShape.outputs; ++i) {
-      if (has_output(i)) fetch(outputs_[i], 0, column);
-    }
+  static HWY_INLINE void for_rows(const Value& value, const auto& use) {
+    use(0, value.low.low);
+    use(1, value.low.high);
+    use(2, value.high.low);
+    use(3, value.high.high);
   }
 
-  template <class Count>
-  HWY_INLINE void write_block(const auto& function, int64_t column, Count count) const {
-    const Values<Value, kShape.outputs + kShape.totals> values =
-        listed(function(Element<Count>{*this, column, count}));
-    HWY_UNROLL(8)
-    for (int i = 0; i < kShape.totals; ++i) {
-      if (i >= job_.totals.count) continue;
-      std::byte* const total = array(job_.totals, i, column);
-      const Value terms = values[kShape.outputs + i];
-      store_all(load_all<Value>(total) + within(count, terms, Adding::kIdentity), total);
-    }
-    HWY_UNROLL(8)
-    for (int i = 0; i < kShape.outputs; ++i) {
-      if (has_output(i)) store_operand(values[i], outputs_[i], column, count);
-    }
-  }
-
-  static HWY_INLINE Value within(Whole /*count*/, const Value& terms, double /*identity*/) {
-    return terms;
-  }
-  static HWY_INLINE Value within(int64_t count, const Value& terms, double identity) {
-    return select(first_lanes_of<Value>(count), terms, Value(identity));
-  }
-
-  template <class Fold>
-  static HWY_INLINE Vec<T> merge_block(const Value& block) {
-    const Twin<Vec<T>> half = Fold::merge(block.low, block.high);
-    return Fold::merge(half.low, half.high);
-  }
-
-  // Runs of eight blocks are merged in turn, and the runs pairwise: the error grows as log n.
   template <class Fold>
   HWY_INLINE auto fold(const auto& function) const {
-    using Result = decltype(function(std::declval<Element<Whole>>()));
+    using Result = decltype(function(std::declval<Element>()));
     constexpr int kCount = kCountOf<Result>;
-    Vec<T> pending[kCount][48];  // one for each set bit of `runs`
-    Value totals[kCount];
-    int64_t column = 0;
-    uint64_t runs = 0;
-    for (; column + kBlock <= length_; ++runs) {
+    Value lists[kCount][kMaxAbreastVectors];
+    for (int64_t vector = 0; vector * kLanes<T> < job_.columns; ++vector) {
+      const auto terms = listed(function(element(vector * kLanes<T>)));
       HWY_UNROLL(8)
-      for (Value& total : totals) total = Value(Fold::kIdentity);
-      const int64_t last = HWY_MIN(length_ - kBlock, column + 7 * kBlock);
-      for (; column <= last; column += kBlock) {
-        const auto terms = listed(function(Element<Whole>{*this, column, {}}));
-        if constexpr (std::is_same_v<Fold, Adding>) {
-          if constexpr (kSumsFetchInputs) fetch_next_inputs(column);
-          fetch_outputs(column);
-        }
-        HWY_UNROLL(8)
-        for (int i = 0; i < kCount; ++i) totals[i] = Fold::merge(totals[i], terms[i]);
-      }
-      HWY_UNROLL(8)
-      for (int i = 0; i < kCount; ++i) {
-        Vec<T> total = merge_block<Fold>(totals[i]);
-        int level = 0;
-        for (; (runs >> level & 1) != 0; ++level) total = Fold::merge(pending[i][level], total);
-        pending[i][level] = total;
-      }
+      for (int i = 0; i < kCount; ++i) store_all(terms[i], &lists[i][vector]);
     }
-    Vec<T> tails[kCount];
-    HWY_UNROLL(8)
-    for (Vec<T>& tail : tails) tail = Vec<T>(Fold::kIdentity);
-    if (const int64_t rest = length_ - column; rest > 0) {
-      const auto terms = listed(function(Element<int64_t>{*this, column, rest}));
-      HWY_UNROLL(8)
-      for (int i = 0; i < kCount; ++i) {
-        tails[i] = merge_block<Fold>(within(rest, terms[i], Fold::kIdentity));
-      }
-    }
+    for (Value* terms : lists) fold_abreast<Fold, T>(terms, job_.columns);
     Values<Value, kCount> results;
     HWY_UNROLL(8)
-    for (int i = 0; i < kCount; ++i) {
-      Vec<T> total = tails[i];
-      for (uint64_t rest = runs; rest != 0; rest &= rest - 1) {
-        total = Fold::merge(pending[i][std::countr_zero(rest)], total);
-      }
-      results[i] = Value(merge_lanes(total, [](Vec<T> a, Vec<T> b) { return Fold::merge(a, b); }));
-    }
+    for (int i = 0; i < kCount; ++i) results[i] = load_all<Value>(lists[i]);
     return unlisted<Result>(results);
   }
-
-  const RowsJob job_;
-  bool looks_ahead_;
-  std::array<Operand, kShape.outputs> outputs_;
-  std::array<Operand, kShape.inputs> inputs_;
-  int64_t row_ = 0;
-  int64_t length_ = 0;
-  uint64_t origin_ = 0;
 };
 
 // The sums of `count` blocks, lane by lane, in just the order in which Row::fold adds one row.
@@ -295,8 +202,8 @@ HWY_NOINLINE void sum_in_row_order(const Block<T>* terms, int64_t count, Block<T
   *result = totals[0];
 }
 
-// A block of rows, one in each lane. Short rows need this: alone, each is one long chain of
-// dependent instructions.
+// A block of rows, one in each lane. This suits rows that run across memory, and those that would
+// not fill a vector.
 template <class F, class T>
 class RowsInLanes {
  public:
@@ -311,8 +218,7 @@ class RowsInLanes {
   HWY_INLINE Value input(int index) const { return of_rows(job_.row_inputs[index]); }
   HWY_INLINE Value length() const { return Value(job_.columns); }
   HWY_INLINE void output(int index, const Value& value) const {
-    const Arrays& arrays = job_.row_outputs;
-    store_all(value, arrays.data + index * arrays.stride_bytes + first_row_ * sizeof(T));
+    store_all(value, element_of<T>(job_.row_outputs, index, first_row_));
   }
 
   HWY_INLINE auto max(const auto& function) const {
@@ -350,7 +256,7 @@ class RowsInLanes {
       HWY_UNROLL(8)
       for (int i = 0; i < F::kShape.outputs; ++i) {
         if (i >= job_.output_count) continue;
-        store_operand(values[i], at_column(job_.outputs[i], column), first_row_, rows_);
+        store_operand(values[i], advanced(job_.outputs[i], column), first_row_, rows_);
       }
     }
   }
@@ -358,7 +264,7 @@ class RowsInLanes {
  private:
   struct Element {
     HWY_INLINE Value operator[](int input) const {
-      return load_operand<Value, Storage::Splat>(at_column(rows.job_.inputs[input], column),
+      return load_operand<Value, Storage::Splat>(advanced(rows.job_.inputs[input], column),
                                                  rows.first_row_, rows.rows_);
     }
     HWY_INLINE Value position() const { return Value(column) - rows.of_rows(rows.job_.origins); }
@@ -369,10 +275,6 @@ class RowsInLanes {
     int64_t column;
   };
 
-  static HWY_INLINE Operand at_column(Operand operand, int64_t column) {
-    operand.data += column * operand.row_stride_bytes;
-    return operand;
-  }
   HWY_INLINE Value of_rows(const Operand& values) const {
     return load_among<Value, Storage::Splat, Storage::Native>(values, first_row_, rows_);
   }
@@ -383,11 +285,30 @@ class RowsInLanes {
   Value* kept_;
 };
 
+// Each calls `apply` itself: g++ does not flatten what it reaches through a forced inline.
 template <class F, class T>
 struct CompiledRows {
-  static HWY_FLATTEN void along(const RowsJob& job) {
-    Row<F, T> row(job);
-    for (int64_t i = 0; i < job.rows; ++i) row.apply_and_advance();
+  static HWY_FLATTEN HWY_NOINLINE void along_from(const RowsJob& job, int64_t first) {
+    Row<F, T> row(job, first);
+    for (int64_t i = first; i < job.rows; ++i) {
+      row.begin();
+      F::apply(row);
+      row.finish();
+    }
+  }
+
+  static HWY_FLATTEN HWY_NOINLINE void abreast(const RowsJob& job, int64_t rows) {
+    RowsAbreast<F, T> four(job);
+    for (int64_t first = 0; first < rows; first += kRowsAbreast) {
+      F::apply(four);
+      four.advance(kRowsAbreast);
+    }
+  }
+
+  static void along(const RowsJob& job) {
+    const int64_t first = job.abreast ? job.rows - job.rows % kRowsAbreast : 0;
+    if (first > 0) abreast(job, first);
+    if (first < job.rows) along_from(job, first);
   }
 
   static HWY_FLATTEN void across([[maybe_unused]] const RowsJob& job) {

@@ -58,7 +58,7 @@ struct RmsNormBackward {
       return Values<V, 2>{x * x, at[kGrad] * at[kWeight] * x};
     });
     const V factor = inverse_rms(row, squares);
-    const V projection = products * factor / row.length();
+    const V projection = products / row.length() * factor;
     row.write([&](auto at) {
       const V normalized = operand(at) * factor;
       const V grad = at[kGrad];
@@ -73,6 +73,12 @@ struct RmsNormBackward {
   }
 };
 
+// A sum over the row's length. The division waits for no pass, and short rows are bound by latency.
+template <class Row, class V>
+V share(const Row& row, V sum) {
+  return sum * (V(1) / row.length());
+}
+
 // Centres and scales a row, from the sums of x - guess and of its square. The guess is the rounded
 // mean, whose error is an ulp of the mean and may be far more than one of the spread; the first sum
 // measures that error.
@@ -80,11 +86,11 @@ template <class V>
 struct Standardizer {
   template <class Row>
   Standardizer(const Row& row, V rounded_mean, V offsets, V squares)
-      : guess(rounded_mean),
-        correction(offsets / row.length()),
-        deviation(sqrt(at_least(fma(offsets, -correction, squares), V(0)) / row.length() +
-                       row.input(0))),
-        factor(V(1) / deviation) {}
+      : guess(rounded_mean), correction(offsets / row.length()) {
+    const V centred = fma(offsets, -share(row, offsets), squares);
+    deviation = sqrt(share(row, at_least(centred, V(0))) + row.input(0));
+    factor = V(1) / deviation;
+  }
 
   V operator()(V x) const { return (x - guess - correction) * factor; }
 
@@ -102,7 +108,7 @@ struct LayerNorm {
   template <class Row>
   static void apply(Row& row) {
     using V = typename Row::Value;
-    const V mean = row.sum([](auto at) { return at[kInput]; }) / row.length();
+    const V mean = share(row, row.sum([](auto at) { return at[kInput]; }));
     const auto [offsets, squares] = row.sum([&](auto at) {
       const V offset = at[kInput] - mean;
       return Values<V, 2>{offset, offset * offset};
@@ -123,17 +129,18 @@ struct LayerNormBackward {
   template <class Row>
   static void apply(Row& row) {
     using V = typename Row::Value;
-    const auto [inputs, grads] =
-        row.sum([](auto at) { return Values<V, 2>{at[kInput], at[kGrad] * at[kWeight]}; });
-    const V mean = inputs / row.length();
-    const V mean_grad = grads / row.length();
+    const auto [inputs, grads] = row.sum([](auto at) {
+      return Values<V, 2>{at[kInput], at[kGrad] * at[kWeight]};
+    });
+    const V mean = share(row, inputs);
+    const V mean_grad = share(row, grads);
     // The centred gradients add up to 0, so the error of the mean drops out of the products.
     const auto [offsets, squares, products] = row.sum([&](auto at) {
       const V offset = at[kInput] - mean;
       return Values<V, 3>{offset, offset * offset, (at[kGrad] * at[kWeight] - mean_grad) * offset};
     });
     const Standardizer<V> standardize(row, mean, offsets, squares);
-    const V projection = products * standardize.factor / row.length();
+    const V projection = share(row, products) * standardize.factor;
     row.write([&](auto at) {
       const V normalized = standardize(at[kInput]);
       const V grad = at[kGrad];
