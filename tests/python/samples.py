@@ -94,6 +94,10 @@ SAMPLES = {
         Sample("causal_softmax", "float16", (2, 5, 33), "padded"),
         Sample("rms_norm.weight", "bfloat16", (2, 4096)),
         Sample("rms_norm.two_axes", "float64", (2, 3, 17), "record"),
+        Sample("layer_norm.statistics", "bfloat16", (3, 264)),
+        Sample("add_rms_norm.weight", "float16", (5, 33), output="residual"),
+        Sample("layer_norm_backward.affine", "bfloat16", (19, 264), output="grad"),
+        Sample("rms_norm_backward.weight", "float32", (2, 8200)),
     ],
     "gemm": [
         Sample("linear", "bfloat16", (1, 264, 9)),

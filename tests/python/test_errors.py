@@ -41,6 +41,7 @@ GOOD = {
     "sample": {"logits": X, "uniform": ones(3) / 2},
     ATTENTION: {"query": ones(4, 3, 8), "key": ones(4, 5, 8), "value": ones(4, 5, 6)},
 }
+GOOD["rope_backward"] = {"grad": ones(5, 2, 8)} | GOOD["rope"]
 
 # The operator, what differs from its good call, the error, and "operand | expected | got".
 BAD = [
@@ -114,6 +115,9 @@ BAD = [
     ("embedding", {"padding_idx": 7}, IndexError, "padding_idx | 3 rows | 7"),
     ("embedding", {"max_norm": 1.5}, ValueError, "max_norm | None | "),
     ("embedding", {"sparse": True}, ValueError, "sparse | False | "),
+    ("rope_backward", {"grad": ones(5, 1, 8)}, ValueError, "grad | [5, 2, 8] | [5, 1, 8]"),
+    ("rope_backward", {"grad": HALF}, TypeError, "grad | float32 | float16"),
+    ("rope_backward", {"positions": last_is(3, 5)}, IndexError, "positions | 3 rows | 3"),
     ("rope", {"positions": last_is(3, 5)}, IndexError, "positions | 3 rows | 3"),
     ("rope", {"positions": last_is(1, 4)}, ValueError, "positions | [5] | [4]"),
     ("rope", {"positions": ones(5)}, TypeError, "positions | integer | float32"),
@@ -185,6 +189,7 @@ def test_what_every_operator_refuses(name):
         ({"out": ones(7, dtype=result.dtype)}, ValueError, f"out | {list(result.shape)} | [7]"),
     ):
         assert_refused(name, changes, error, message)
+    call = getattr(sw._core, name)  # where there is an adapter, Python itself refuses these
     with pytest.raises(TypeError, match=f"^{name}: expected .*{first}.*, got 'colour'"):
         call(**good, colour=1)
     with pytest.raises(TypeError, match=f"^{name}: expected at most .* positional .*, got 20"):

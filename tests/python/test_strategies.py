@@ -17,6 +17,8 @@ RARE = [
     (Sample("argmax", "float64", ((2_200_000,), 0)), "along the reduced axis"),
     (Sample("causal_softmax", "float32", (3, 8195)), "split among blocks"),
     (Sample("rms_norm.weight", "float32", (2, 8200), output="input"), "split among blocks"),
+    (Sample("layer_norm.statistics", "float32", (2, 8200), output="input"), "split among blocks"),
+    (Sample("layer_norm_backward.affine", "float32", (9, 8195), output="grad"), "split among"),
     (Sample("matmul", "float32", ((300, 70), (70, 3))), "few rows"),
     (Sample("div.floor", "int32", ((40_000,), (40_000,))), "kernel check: 10 blocks"),
 ]
