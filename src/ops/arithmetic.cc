@@ -59,10 +59,19 @@ void lower_div(Lowering& lowering) {
   emit_map(lowering, problem);
 }
 
-Operator sign_change(const Formula& formula, std::string doc) {
-  const auto lower = [&formula](Lowering& lowering) {
-    require_numeric("input", lowering.argument("input").layout.dtype);
-    lower_plain(lowering, formula, {kBinaryNames, 1});
+// 16-bit floats take FlipSign with `limit`, since rounding them would cost more than the rest.
+Operator sign_change(const Formula& formula, int limit, std::string doc) {
+  const auto lower = [&formula, limit](Lowering& lowering) {
+    const Names input = {kBinaryNames, 1};
+    const DType dtype = common_dtype(lowering, input);
+    require_numeric("input", dtype);
+    MapProblem problem = map_problem(lowering, formula, input, dtype);
+    if (is_half(dtype)) {
+      problem.formula = &kMap<tracer::FlipSign>;
+      problem.compute = problem.outputs[0].dtype = problem.inputs[0].dtype = DType::U16;
+      problem.inputs.push_back(constant(limit).expanded(problem.outputs[0].shape));
+    }
+    emit_map(lowering, problem);
   };
   return {formula.info.name, std::move(doc), {operand("input"), out()}, lower, "input=T[2,3]"};
 }
@@ -71,9 +80,9 @@ Operator sign_change(const Formula& formula, std::string doc) {
 
 void declare_arithmetic(Registry& registry) {
   declare_plain<tracer::ArithmeticMap>(registry);
-  registry.push_back(sign_change(kMap<tracer::Neg>, "-input. Integers wrap."));
+  registry.push_back(sign_change(kMap<tracer::Neg>, 0, "-input. Integers wrap."));
   registry.push_back(
-      sign_change(kMap<tracer::Abs>, "|input|. The lowest integer of a dtype stays."));
+      sign_change(kMap<tracer::Abs>, 0x8000, "|input|. The lowest integer of a dtype stays."));
   const Parameter alpha = parameter("alpha", Role::Real).by_default(1).keyword();
   registry.push_back({"add",
                       "input + alpha * other.",

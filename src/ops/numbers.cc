@@ -27,6 +27,15 @@ void require_number_in_range(Lowering& lowering, const std::string& name, DType 
 }
 
 void emit_fill(Lowering& lowering, const View& destination, const View& value) {
+  // From here on, rounding in every lane costs more than a step that does it once.
+  constexpr int64_t kManyElements = 16384;
+  if (is_half(destination.dtype) && destination.count() >= kManyElements) {
+    View rounded = lowering.temporary(destination.dtype, {});
+    emit_fill(lowering, rounded, value);
+    View bits = destination;
+    bits.dtype = rounded.dtype = DType::U16;
+    return emit_fill(lowering, bits, rounded);
+  }
   emit_map(lowering, {&tracer::kMap<tracer::Fill>,
                       wrapping_type(destination.dtype),
                       {destination},

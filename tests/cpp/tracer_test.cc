@@ -167,6 +167,7 @@ void compare_with_kernel(const Formula& formula, int input_count, cpu::Instructi
                           is_bool ? cpu::Storage::Bool : cpu::Storage::Native});
     }
   }
+  if (last_input) operands.back().storage = cpu::Storage::Splat;
   const cpu::MapKernel kernel = cpu::map_kernel(set, formula, kDTypeOf<T>);
   ASSERT_NE(kernel, nullptr);
   kernel(operands.data(), 1, std::ssize(inputs[0]));

@@ -16,6 +16,15 @@ struct Abs {
   }
 };
 
+// On the bits of a 16-bit float: flips the sign, unless they are below `limit`.
+struct FlipSign {
+  static constexpr FormulaInfo kInfo{"flip_sign", Domain::Wrapping};
+  template <class V>
+  static V apply(V bits, V limit) {
+    return select(bits < limit, bits, bits + V(0x8000));
+  }
+};
+
 struct Add {
   static constexpr FormulaInfo kInfo{"add", Domain::Wrapping};
   template <class V>
@@ -75,4 +84,4 @@ struct DivFloor {
   }
 };
 
-using ArithmeticMap = FormulaList<Neg, Abs, Add, Sub, Mul, Div, DivTrunc, DivFloor>;
+using ArithmeticMap = FormulaList<Neg, Abs, FlipSign, Add, Sub, Mul, Div, DivTrunc, DivFloor>;
