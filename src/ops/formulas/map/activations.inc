@@ -89,13 +89,18 @@ struct GeluExponent {
                         fma(c3, square_low, fma(c3_low, square, c1_low));
     high = bounded * slope;
     low = fma(bounded, slope_low, fma(bounded, slope, -high));
-    // x (c1 + 3 c3 x^2), from the exponent's two parts.
-    steepness = fma(high, V(3), fma(bounded, V(2 * 1.5957691216057308), V(3) * low));
+    // x (c1 + 3 c3 x^2) is the exponent and twice its cubic term.
+    const V cubic = fma(-c1, bounded, high);
+    steepness = fma(cubic, V(2), high);
+    steepness_low =
+        fma(V(-2) * c1_low, bounded, fma(low, V(3), fma(cubic, V(2), high - steepness)));
   }
 
   V high;
   V low;
-  V steepness;  // x times the derivative
+  // x times the derivative, likewise.
+  V steepness;
+  V steepness_low;
 };
 
 struct GeluTanh {
@@ -160,8 +165,8 @@ struct LogisticTail {
 
   // The derivative of x sigmoid(w(x)) for an odd w, where t is |w| and `steepness` is |x| w'. Those
   // at x and -x add up to 1.
-  V gate_slope(V x, V steepness) const {
-    const V below = times(fma(steepness, value, V(1) - steepness));
+  V gate_slope(V x, V steepness, V steepness_low = V(0)) const {
+    const V below = times((V(1) - steepness) + fma(steepness, value, -steepness_low));
     return select(x < V(0), below, V(1) - below);
   }
 
@@ -233,7 +238,7 @@ struct GeluTanhBackward {
   static V apply(V grad, V x) {
     const GeluExponent<V> exponent(-abs(x));
     const LogisticTail<V> tail(exponent.high, exponent.low);
-    return grad * fma(x, V(0), tail.gate_slope(x, exponent.steepness));
+    return grad * fma(x, V(0), tail.gate_slope(x, exponent.steepness, exponent.steepness_low));
   }
 };
 
