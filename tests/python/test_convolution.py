@@ -159,6 +159,10 @@ def test_steps_beyond_32_bits(ops, rows):
     assert_is_convolution(got[..., 1:2], x[..., :3], weight)
     assert got.shape == (1, rows, 3)
     assert not got[..., ::2].any()
+    # With every axis in use, which takes the most arguments.
+    x, weight = normal(2, 4, 3, 4, 5), normal(2 * rows, 2, 1, 1, 3)
+    got = ops.conv3d(x, weight, None, 1, (0, 0, far), (1, 1, far), 2)
+    assert_is_convolution(got, x, weight[..., 1:2], groups=2)
 
 
 @on_accelerators(dtype=[F16])

@@ -1,4 +1,7 @@
 // Windowed products on a GPU. The kernels gather windows as they go, and need no workspace.
+//
+// With 64-bit offsets their arguments only just fit the 1024 bytes that OpenCL promises, so some
+// axes are plain numbers and not part of a nest.
 
 #include "engines/windowed_gemm.h"
 
@@ -11,7 +14,7 @@ namespace stridewise::gpu {
 namespace {
 
 // As in kernels/windows.kernel. There is an element for each axis of the window.
-enum Stream { kOutput, kInput, kWeight, kElement, kBias = kElement + kWindowAxes, kRow, kColumn };
+enum Stream { kOutput, kInput, kWeight, kElement, kBias = kElement + kWindowAxes, kStreams };
 
 constexpr int kTileRows = 64;
 // With fewer rows to a group than this, most of a tile would be idle.
@@ -20,18 +23,13 @@ constexpr int64_t kFewRows = 16;
 // The axes of the product, with their strides in every stream.
 struct Axes {
   Axes(const WindowedGemmProblem& problem, const WindowLoop& loop)
-      : groups{loop.groups}, rows{loop.rows}, channels{loop.channels} {
+      : groups{loop.groups}, channels{loop.channels} {
     const Dims& output = problem.output.strides_bytes;
     const Dims& input = problem.input.strides_bytes;
     const Dims& weight = problem.weight.strides_bytes;
     groups.strides_bytes = {output[1], input[1], weight[0]};
-    rows.strides_bytes = {output[2], 0, weight[1]};
-    rows.strides_bytes[kRow] = 1;
     channels.strides_bytes = {0, input[2], weight[2]};
-    if (problem.bias) {
-      groups.strides_bytes[kBias] = problem.bias->strides_bytes[0];
-      rows.strides_bytes[kBias] = problem.bias->strides_bytes[1];
-    }
+    if (problem.bias) groups.strides_bytes[kBias] = problem.bias->strides_bytes[0];
     for (int i = 0; i < kSlides; ++i) {
       const Slide& slide = loop.slides[i];
       positions.push_back(
@@ -45,7 +43,6 @@ struct Axes {
   }
 
   Axis groups;
-  Axis rows;
   Axis channels;
   std::vector<Axis> positions;
   std::vector<Axis> taps;
@@ -87,15 +84,11 @@ LaunchBuilder begin_launch(Target& target, const char* name, const WindowedGemmP
 Launch tiled_launch(Target& target, const WindowedGemmProblem& problem, const WindowLoop& loop,
                     std::string& summary) {
   const Axes axes(problem, loop);
-  const auto tiles_of = [&](int64_t width) {
-    Axis columns{loop.positions};
-    columns.strides_bytes[kColumn] = 1;
-    return Nest{kColumn + 1,
-                {axes.groups, columns.in_steps_of(width), axes.rows.in_steps_of(kTileRows)}};
-  };
+  const int64_t row_tiles = divide_up(loop.rows, kTileRows);
   const bool wide =
-      size_of(problem.compute) == 4 && tiles_of(128).count() >= target.device.limits().units;
-  const Nest tiles = tiles_of(wide ? 128 : 64);
+      size_of(problem.compute) == 4 &&
+      loop.groups * row_tiles * divide_up(loop.positions, 128) >= target.device.limits().units;
+  const int64_t column_tiles = divide_up(loop.positions, wide ? 128 : 64);
   // Neighbouring threads fetch neighbours in memory: channels, or else positions.
   const bool along_depth = loop.channels > 1 && std::abs(axes.channels.strides_bytes[kInput]) <
                                                     std::abs(loop.slides.back().input_stride_bytes);
@@ -110,33 +103,38 @@ Launch tiled_launch(Target& target, const WindowedGemmProblem& problem, const Wi
   builder.number("along_depth", along_depth ? 1 : 0);
   builder.number("columns", loop.positions);
   builder.number("depth", loop.channels * loop.taps);
-  builder.nest("tiles", tiles);
+  builder.divisor("row_tiles", row_tiles);
+  builder.divisor("column_tiles", column_tiles);
+  builder.nest("groups", {kStreams, {axes.groups}}, true);
   builder.nest("positions", {kBias, axes.positions});
   builder.nest("terms", terms);
-  return builder.finish(tiles.count());
+  return builder.finish(loop.groups * column_tiles * row_tiles);
 }
 
 Launch few_rows_launch(Target& target, const WindowedGemmProblem& problem, const WindowLoop& loop,
                        std::string& summary) {
   const Axes axes(problem, loop);
   const int rows = loop.rows == 1 ? 1 : 4;
-  Nest items{kRow + 1, axes.positions};
+  Nest items{kStreams, axes.positions};
   items.axes.push_back(axes.groups);
-  items.axes.push_back(axes.rows.in_steps_of(rows));
   items.simplify();
   append(summary, ", few rows, a window to a thread");
 
   LaunchBuilder builder = begin_launch(target, "windows_few_rows", problem, loop);
   builder.define("ROWS", rows);
-  builder.number("items", items.count());
+  builder.divisor("items", items.count());
   builder.nest("nest", items);
   builder.number("channels", loop.channels);
   builder.number("input_channel", axes.channels.strides_bytes[kInput]);
   builder.number("weight_channel", axes.channels.strides_bytes[kWeight]);
-  // Each axis is a nest of its own, since the kernel has a loop for each.
-  for (int i = 0; i < kWindowAxes; ++i)
-    builder.nest(text("taps", i), {kBias, {axes.taps[i]}}, true);
-  return builder.finish(divide_up(items.count(), kThreads));
+  for (int i = 0; i < kWindowAxes; ++i) {
+    const Slide& slide = loop.slides[i + 1];
+    builder.number(text("reach", i), (slide.taps - 1) * slide.dilation);
+    builder.number(text("dilation", i), slide.dilation);
+    builder.number(text("input_tap", i), axes.taps[i].strides_bytes[kInput]);
+    builder.number(text("weight_tap", i), slide.weight_stride_bytes);
+  }
+  return builder.finish(divide_up(items.count() * divide_up(loop.rows, rows), kThreads));
 }
 
 }  // namespace
