@@ -157,7 +157,7 @@ ROWS = (
     layer_norm_row("statistics", BOTH, statistics=True, **SINGLE),
     gradient("rms_norm_backward.weight", WEIGHT),
     gradient("rms_norm_backward.bare", ()),
-    gradient("layer_norm_backward.affine", BOTH, probes_engine=True, **SINGLE),
+    gradient("layer_norm_backward.affine", BOTH, **SINGLE),
     gradient("layer_norm_backward.two_axes", ("bias",), axes=2),
     *(
         norm(
