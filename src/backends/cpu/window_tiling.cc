@@ -95,8 +95,9 @@ void estimate(WindowTiling& tiling, const WindowLoop& loop, const WindowCosts& c
   const int64_t width = across ? tiling.rows : span;
   tiling.sums_lines = across ? positions : tiling.rows;
   tiling.sums_stride = row_stride(width, costs.lanes);
-  const int64_t held = costs.staged_channels * (tiling.channel_size + tiling.rows * loop.taps) +
-                       tiling.sums_lines * tiling.sums_stride;
+  const int64_t held =
+      costs.staged_channels * (tiling.channel_size + (across ? tiling.rows * loop.taps : 0)) +
+      tiling.sums_lines * tiling.sums_stride;
 
   const bool transposes_input = costs.input_channels_last && !across;
   const bool transposes_output = costs.output_channels_last != across;

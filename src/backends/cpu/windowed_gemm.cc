@@ -21,7 +21,7 @@ namespace {
 // So many channels are staged at once. If they can, they fill the squares of a transposition, and
 // what the kernel reads of them stays in the first-level cache while it passes over the rows.
 int64_t channels_at_once(int64_t taps) {
-  if (taps > 32) return taps > 4 * kDepthRun ? 1 : 4;
+  if (taps > 32) return std::clamp<int64_t>(kDepthRun / taps, 1, 4);
   return std::clamp<int64_t>(192 / taps / 16 * 16, 16, 96);
 }
 
