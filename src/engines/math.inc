@@ -219,14 +219,14 @@ V log_reduced(V n, V f, Low... low) {
   return fma(n, V(kLn2Head), f) + fma(s, fma(z, series, -f), small);
 }
 
-// Within 1.5 ulp. An infinite exponent carries 0 and infinity through.
+// Within 2 ulp. An infinite exponent carries 0 and infinity through.
 template <class V>
 V log(V x) {
   const LogArgument<V> argument(x);
   return select(x < V(0), not_a_number<V>(), log_reduced(argument.exponent, argument.fraction));
 }
 
-// log(1 + x), within 1.5 ulp.
+// log(1 + x), within 2 ulp.
 template <class V>
 V log1p(V x) {
   const V sum = V(1) + x;
