@@ -49,14 +49,6 @@ void lower_embedding(Lowering& lowering) {
   lowering.emit(output, gathering_rows(output, weight, indices));
 }
 
-// `view` in another shape, through a copy if no strides give it that.
-View reshaped(Lowering& lowering, View view, const Dims& shape) {
-  if (view.reshape(shape)) return view;
-  view = converted(lowering, view, view.dtype);
-  view.reshape(shape);
-  return view;
-}
-
 void lower_embedding_backward(Lowering& lowering) {
   const View grad = lowering.tensor("grad");
   const View indices = lowering.tensor("input");
@@ -180,12 +172,10 @@ void lower_add_rows(Lowering& lowering) {
 }
 
 std::vector<Parameter> with_embedding_options(std::vector<Parameter> parameters) {
-  parameters.insert(
-      parameters.end(),
-      {parameter("padding_idx", Role::Integer).optional(),
-       parameter("max_norm", Role::Real).optional(),
-       parameter("norm_type", Role::Real).by_default(2.0), flag("scale_grad_by_freq"),
-       flag("sparse")});
+  parameters.insert(parameters.end(), {parameter("padding_idx", Role::Integer).optional(),
+                                       parameter("max_norm", Role::Real).optional(),
+                                       parameter("norm_type", Role::Real).by_default(2.0),
+                                       flag("scale_grad_by_freq"), flag("sparse")});
   return parameters;
 }
 

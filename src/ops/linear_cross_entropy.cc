@@ -35,13 +35,6 @@ View transposed(View matrix) {
 }
 
 // `view` in a shape of as many elements, through a copy if no strides give that.
-View reshaped(Lowering& lowering, View view, const Dims& shape) {
-  if (view.reshape(shape)) return view;
-  view = converted(lowering, view, view.dtype);
-  view.reshape(shape);
-  return view;
-}
-
 // An output in another shape and dtype: the caller's memory if that will do, and else a temporary.
 struct Staged {
   Staged(Lowering& lowering, const View& result, const Dims& shape, DType dtype)
@@ -245,7 +238,9 @@ void declare_linear_cross_entropy(Registry& registry) {
       {"linear_cross_entropy",
        "cross_entropy(linear(input, linear_weight, linear_bias), target), for input [..., H] and "
        "linear_weight [C, H], or [N, H] and [C, d..., H]. The logits are never rounded to 16 bits, "
-       "and exist only as a tile of up to 63 MiB, or of one row. options is refused.",
+       "and exist only as a tile of up to 63 MiB, or of one row. options is refused. In Python, a "
+       "`weight` keyword is linear_weight unless "
+       "that is given too.",
        parameters({}, {out()}), [](Lowering& lowering) { Layer(lowering).lower_loss(); }, example});
   registry.push_back(
       {"linear_cross_entropy_backward",
@@ -253,6 +248,13 @@ void declare_linear_cross_entropy(Registry& registry) {
        parameters({parameter("grad", Role::Operand)},
                   {result("grad_input"), result("grad_weight"), result("grad_bias")}),
        [](Lowering& lowering) { Layer(lowering).lower_gradients(); }, "grad=T[] " + example});
+  for (Operator& op : std::span(registry).last(2)) {
+    op.python_signature =
+        text(op.parameters[0].name == "grad" ? "grad, " : "",
+             "input, linear_weight, target, *, linear_bias=None, weight=None, "
+             "size_average=None, ignore_index=-100, reduce=None, reduction=\"mean\", "
+             "label_smoothing=0.0, options=None, ignore_out_of_range=False, out=None");
+  }
 }
 
 }  // namespace stridewise

@@ -62,12 +62,16 @@ View converted(Lowering& lowering, const View& source, DType dtype) {
   return result;
 }
 
-View with_flat_rows(Lowering& lowering, View view, int axes) {
-  const Dims shape = view.shape.first(view.rank() - axes) + Dims{view.shape.last(axes).product()};
+View reshaped(Lowering& lowering, View view, const Dims& shape) {
   if (view.reshape(shape)) return view;
   view = converted(lowering, view, view.dtype);
   view.reshape(shape);
   return view;
+}
+
+View with_flat_rows(Lowering& lowering, const View& view, int axes) {
+  return reshaped(lowering, view,
+                  view.shape.first(view.rank() - axes) + Dims{view.shape.last(axes).product()});
 }
 
 }  // namespace stridewise

@@ -33,8 +33,10 @@ View converted(Lowering& lowering, const View& source, DType dtype);
 // the reductions.
 void emit_sum(Lowering& lowering, const View& output, const View& input, DType compute);
 
-// `view` with its last `axes` axes as one, through a copy if their strides do not merge.
-View with_flat_rows(Lowering& lowering, View view, int axes);
+// `view` in another shape, through a copy if no strides can give it that.
+View reshaped(Lowering& lowering, View view, const Dims& shape);
+// `view` reshaped so that its last `axes` axes are one.
+View with_flat_rows(Lowering& lowering, const View& view, int axes);
 
 inline View constant(double value) { return {{DType::F64, {}, {}}, {.constant = value}}; }
 

@@ -259,3 +259,11 @@ def test_the_partial_forms_agree_with_cross_entropy():
     for name, value in (("input", LOGITS), ("weight", LOGITS), ("label_smoothing", 0.1)):
         with pytest.raises(ValueError, match=f"{name}: expected"):
             fused(*vectors, **{name: value})
+
+
+def test_a_lone_weight_keyword_is_the_layers():
+    x, weight = np.eye(3, 5, dtype=F32), np.arange(20, dtype=F32).reshape(4, 5) ** 2 / 99
+    named = {"x": x, "weight": weight, "target": TARGET}
+    assert sw.linear_cross_entropy(**named) == sw.linear_cross_entropy(x, weight, TARGET)
+    want = sw.linear_cross_entropy_backward(1, x, weight, TARGET)[1]
+    assert (sw.linear_cross_entropy_backward(1, **named)[1] == want).all()

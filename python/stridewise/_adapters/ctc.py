@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from stridewise import _core, _operators
-from stridewise._adapters.reductions import _with_operator_doc
+from stridewise._adapters.docstrings import with_operator_doc
 from stridewise._types import TensorLike
 
 Lengths: TypeAlias = TensorLike | Sequence[int] | int
@@ -26,7 +26,7 @@ def _beside(log_probs: TensorLike, *operands: Lengths) -> list[Any]:
     return [_core.asarray(x, device) if x.__dlpack_device__()[0] == _HOST else x for x in tensors]
 
 
-@_with_operator_doc
+@with_operator_doc
 def ctc_loss(
     log_probs: TensorLike,
     targets: TensorLike,
@@ -45,7 +45,7 @@ def ctc_loss(
     )
 
 
-@_with_operator_doc
+@with_operator_doc
 def ctc_loss_backward(
     grad: TensorLike | float,
     log_probs: TensorLike,
@@ -74,7 +74,7 @@ def ctc_loss_backward(
     )
 
 
-@_with_operator_doc
+@with_operator_doc
 def ctc_loss_v2(
     log_probs: TensorLike,
     targets: TensorLike,
@@ -107,7 +107,7 @@ def ctc_loss_v2(
     )
 
 
-@_with_operator_doc
+@with_operator_doc
 def ctc_loss_v2_grad(
     grad_out: TensorLike,
     log_probs: TensorLike,

@@ -1,21 +1,15 @@
 """Reductions whose Python form is not their schema."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from stridewise import _operators
+from stridewise._adapters.docstrings import with_operator_doc
 from stridewise._core import Tensor
 from stridewise._types import TensorLike
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def _with_operator_doc(function: Function) -> Function:
-    function.__doc__ = getattr(_operators, function.__name__).__doc__
-    return function
-
-
-@_with_operator_doc
+@with_operator_doc
 def equal(
     input: TensorLike, other: TensorLike, *, out: TensorLike | None = None, **keywords: Any
 ) -> Any:
@@ -44,7 +38,7 @@ def _spread(
     return operator(input, unbiased=unbiased, **keywords)
 
 
-@_with_operator_doc
+@with_operator_doc
 def var(
     input: TensorLike,
     dim: int | Sequence[int] | None = None,
@@ -55,7 +49,7 @@ def var(
     return _spread(_operators.var, input, dim, unbiased, keepdim, keywords)
 
 
-@_with_operator_doc
+@with_operator_doc
 def std(
     input: TensorLike,
     dim: int | Sequence[int] | None = None,
@@ -66,7 +60,7 @@ def std(
     return _spread(_operators.std, input, dim, unbiased, keepdim, keywords)
 
 
-@_with_operator_doc
+@with_operator_doc
 def var_mean(
     input: TensorLike,
     dim: int | Sequence[int] | None = None,
@@ -77,7 +71,7 @@ def var_mean(
     return _spread(_operators.var_mean, input, dim, unbiased, keepdim, keywords)
 
 
-@_with_operator_doc
+@with_operator_doc
 def std_mean(
     input: TensorLike,
     dim: int | Sequence[int] | None = None,

@@ -8,5 +8,3 @@ from stridewise.cann._optimizers import *  # noqa: F403
 from stridewise.cann._quantization import *  # noqa: F403
 from stridewise.cann._reductions import *  # noqa: F403
 from stridewise.cann._serving import *  # noqa: F403
-
-__all__: list[str] = []

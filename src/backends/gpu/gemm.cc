@@ -202,6 +202,7 @@ StepPointer make_step(const GemmProblem& problem, const Settings& settings, Targ
   if (loop.rows.extent > kBlockRows || !product.lies_along_depth(loop.columns, kRight)) {
     std::string reason;
     step->library = target.device.library_call(problem, reason);
+    step->library_writes_temporary = problem.output.place.kind == Place::Kind::Workspace;
     if (!step->library && !reason.empty()) append(step->summary, "\n  no library: ", reason);
   }
   return step;

@@ -8,8 +8,8 @@
 namespace stridewise::gpu {
 
 void Launches::run(const Frame& frame) const {
-  // A library would not heed a verdict.
-  if (library && !frame.checked && library->run(frame)) return;
+  // A library would not heed a verdict, which matters only to the caller's memory.
+  if (library && (!frame.checked || library_writes_temporary) && library->run(frame)) return;
   for (const Choice& choice : sequence) {
     const auto fits = [&](const Launch& launch) { return launch.form_for(frame) == Form::Packs; };
     std::find_if(choice.begin(), choice.end() - 1, fits)->run(frame);

@@ -23,6 +23,7 @@ struct Launches : Step {
   std::string summary;
   // Tried before the kernels, which it replaces.
   std::unique_ptr<const LibraryCall> library;
+  bool library_writes_temporary = false;
   std::vector<Choice> sequence;
   int64_t kernel_scratch_bytes = 0;
 
