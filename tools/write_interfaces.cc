@@ -22,12 +22,13 @@ std::string camel_case(const std::string& name) {
   return result;
 }
 
-const char* cpp_type(Role role) {
+const char* cpp_type(const Parameter& parameter) {
+  if (parameter.role == Role::Integers && !parameter.choices.empty()) return "IntegersOrName";
   // In the order of Role.
   constexpr const char* kTypes[] = {"TensorView",  "Operand",    "TensorView", "Number",
                                     "int64_t",     "int64_t",    "Integers",   "bool",
                                     "std::string", "std::string"};
-  return kTypes[static_cast<int>(role)];
+  return kTypes[static_cast<int>(parameter.role)];
 }
 
 void write_cpp(std::ostream& stream) {
@@ -46,10 +47,10 @@ void write_cpp(std::ostream& stream) {
       const bool is_option = !parameter.required && parameter.role != Role::Output;
       arguments += text("        {\"", name, "\", ", is_option ? "options." : "", name, "},\n");
       if (is_option) {
-        stream << "  std::optional<" << cpp_type(parameter.role) << "> " << name << " = {};\n";
+        stream << "  std::optional<" << cpp_type(parameter) << "> " << name << " = {};\n";
       } else {
         (parameter.role == Role::Output ? outputs : inputs) +=
-            std::string("const ") + cpp_type(parameter.role) + "& " + name + ", ";
+            std::string("const ") + cpp_type(parameter) + "& " + name + ", ";
       }
     }
     stream << "  std::optional<bool> batch_invariant = {};\n  void* stream = nullptr;\n};\n\n"

@@ -57,6 +57,8 @@ class TensorView {
   };
 
  public:
+  // No tensor: stands for a result that a call does not have.
+  TensorView() : data_(nullptr), dtype_{}, device_{}, writable_(false), absent_(true) {}
   template <class T>
   TensorView(T* data, DType dtype, Integers shape, Integers strides = {}, DLDevice device = kCpu)
       : data_(const_cast<std::remove_const_t<T>*>(data)),
@@ -93,6 +95,7 @@ class TensorView {
   const Integers& shape() const { return shape_; }
   const Integers& strides() const { return strides_; }
   DLDevice device() const { return device_; }
+  bool absent() const { return absent_; }
   bool writable() const { return writable_; }
 
   // It points into this view.
@@ -113,6 +116,7 @@ class TensorView {
   Integers strides_;
   DLDevice device_;
   bool writable_;
+  bool absent_ = false;
   uint64_t byte_offset_ = 0;
 };
 
@@ -137,18 +141,20 @@ class Number {
 };
 
 using Operand = std::variant<TensorView, Number>;
+using IntegersOrName = std::variant<Integers, std::string>;
 
 // One named argument of an operator. An empty optional stands for an argument left out.
 struct Argument {
   using Value = std::variant<std::monostate, TensorView, Number, Integers, std::string>;
 
   Argument(const char* argument_name, Value given) : name(argument_name), value(std::move(given)) {}
-  Argument(const char* argument_name, const std::same_as<Operand> auto& operand)
-      : Argument(argument_name, std::visit([](const auto& item) { return Value(item); }, operand)) {
-  }
+  template <class T>
+  requires std::same_as<T, Operand> || std::same_as<T, IntegersOrName> Argument(
+      const char* argument_name, const T& either)
+      : Argument(argument_name, std::visit([](const auto& item) { return Value(item); }, either)) {}
   template <class T>
   Argument(const char* argument_name, const std::optional<T>& given) : name(argument_name) {
-    if (given) value = Value(*given);
+    if (given) *this = Argument(argument_name, *given);
   }
 
   const char* name;
@@ -166,6 +172,7 @@ void with_c_arguments(std::span<const Argument> arguments, const Function& funct
   list.reserve(arguments.size());
   for (const auto& [name, value] : arguments) {
     if (const auto* view = std::get_if<TensorView>(&value)) {
+      if (view->absent()) continue;
       const DLTensor* tensor = &tensors.emplace_back(view->dltensor());
       list.push_back(view->writable() ? sw_output(name, tensor) : sw_input(name, tensor));
     } else if (const auto* number = std::get_if<Number>(&value)) {

@@ -34,7 +34,6 @@ View transposed(View matrix) {
   return matrix;
 }
 
-// `view` in a shape of as many elements, through a copy if no strides give that.
 // An output in another shape and dtype: the caller's memory if that will do, and else a temporary.
 struct Staged {
   Staged(Lowering& lowering, const View& result, const Dims& shape, DType dtype)

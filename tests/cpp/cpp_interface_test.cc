@@ -39,6 +39,25 @@ TEST(CppFunctions, TakeOptionsAndNumbersAsOperands) {
   EXPECT_EQ(y, x);
 }
 
+TEST(CppFunctions, TakeSeveralResultsAndLeaveSomeOut) {
+  const Floats x = {1, 3};
+  const sw::TensorView row(x.data(), {2});
+  Floats y(2);
+  sw::var_mean({y.data(), sw::Integers{}}, {&y[1], sw::Integers{}}, row);
+  EXPECT_EQ(y, (Floats{2, 2}));
+  sw::layer_norm({y.data(), {2}}, {}, {}, row, {2}, {.eps = 0});
+  EXPECT_EQ(y, (Floats{-1, 1}));
+}
+
+TEST(CppFunctions, UpdateInPlaceAndTakeNamesForIntegers) {
+  Floats x = {1, 2, 3};
+  const Floats ones(3, 1);
+  sw::apply_gradient_descent({x.data(), {3}}, 0.5, {ones.data(), {3}});
+  Floats y(3);
+  sw::conv1d({y.data(), {1, 3}}, {x.data(), {1, 3}}, {ones.data(), {1, 1, 3}}, {.padding = "same"});
+  EXPECT_EQ(y, (Floats{2, 4.5, 4}));
+}
+
 TEST(CppFunctions, TakeOptionalTensorsListsAndDTypes) {
   const Floats x = {1, 2, 3, 4};
   const sw::TensorView matrix(x.data(), {2, 2});

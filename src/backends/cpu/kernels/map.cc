@@ -32,6 +32,9 @@ struct CompiledMap {
   static constexpr int kInputs = Counts::kInputs;
   static constexpr int kOutputs = Counts::kOutputs;
 
+  // Where fma goes lane by lane, blocks would gain little and double the time of the build.
+  using Stride = std::conditional_t<HWY_NATIVE_FMA, Block<T>, Vec<T>>;
+
   static constexpr bool is_bool(size_t stream) { return (F::kInfo.bools >> stream & 1) != 0; }
 
   template <class W, size_t kStream>
@@ -72,8 +75,8 @@ struct CompiledMap {
     std::memcpy(operands, given, sizeof(operands));
     for (int64_t row = 0; row < rows; ++row) {
       int64_t column = 0;
-      for (; column + kLanesOf<Block<T>> <= columns; column += kLanesOf<Block<T>>) {
-        step<Block<T>>(operands, column, Whole{}, kIn, kOut);
+      for (; column + kLanesOf<Stride> <= columns; column += kLanesOf<Stride>) {
+        step<Stride>(operands, column, Whole{}, kIn, kOut);
       }
       for (; column < columns; column += kLanes<T>) {
         step<Vec<T>>(operands, column, columns - column, kIn, kOut);
