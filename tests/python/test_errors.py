@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from cases import telling_sizes
+from checking import drawn
 from numerics import assert_same_bits
+from table import TABLE
 
 ATTENTION = "scaled_dot_product_attention"
 
@@ -171,12 +174,37 @@ def test_bad_call(row):
     assert_refused(*row)
 
 
-def test_every_operator_has_bad_calls():
-    assert sorted({row[0] for row in BAD}) == sorted(GOOD) == sw.operators()
+def spoilt(tensor):
+    yield "text"
+    yield tensor.astype("complex64")
+    yield ones(*[1] * 17)
+    yield tensor.astype("bool" if tensor.dtype.kind == "f" else "float64")
+    yield np.resize(tensor, (*tensor.shape[:-1], tensor.shape[-1] + 2) if tensor.ndim else 7)
+    yield np.resize(tensor, (3, 2, *tensor.shape))
+
+
+@pytest.mark.parametrize("op", {op.name: op for op in TABLE}.values(), ids=lambda op: op.name)
+def test_a_spoilt_tensor_is_taken_or_refused_with_nothing_written(op):
+    """The first three kinds are never valid. The families' own tests have the exact messages."""
+    good = drawn(op, op.dtypes[0], telling_sizes(op)[0])
+    tensors = {name: v for name, v in good.items() if isinstance(v, np.ndarray)}
+    for name, tensor in tensors.items():
+        for kind, bad in enumerate(spoilt(tensor)):
+            copies = {other: v.copy() for other, v in tensors.items() if other != name}
+            try:
+                getattr(sw._core, op.name)(**good | copies | {name: bad})
+            except (TypeError, ValueError, IndexError) as error:
+                message = str(error)
+            else:
+                assert kind >= 3, name
+                continue
+            assert re.match(rf"{op.name}: \w+: expected ", message)
+            for other, copy in copies.items():
+                assert_same_bits(copy, tensors[other])
 
 
 @pytest.mark.parametrize("name", GOOD)
-def test_what_every_operator_refuses(name):
+def test_what_the_interface_refuses(name):
     call, good = getattr(sw, name), GOOD[name]
     first, result = next(iter(good)), call(**good)
     for changes, error, message in (
