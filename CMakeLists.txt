@@ -50,6 +50,11 @@ target_compile_definitions(stridewise_internal PUBLIC STRIDEWISE_VERSION="${PROJ
 target_link_libraries(stridewise_internal PUBLIC stridewise_warnings
   PRIVATE stridewise_options OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 add_formula_families(stridewise_internal)
+# These plan, or wait for a driver. Optimising them fully would double their time in the build.
+file(GLOB planning_sources src/ops/*.cc src/backends/cuda/*.cc src/backends/gpu/*.cc
+     src/backends/opencl/*.cc)
+set_source_files_properties(${planning_sources} tools/reference_page.cc tools/write_interfaces.cc
+  PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O1>)
 
 # What follows from the operator registry is generated, and never committed.
 add_executable(write_interfaces tools/reference_page.cc tools/write_interfaces.cc)

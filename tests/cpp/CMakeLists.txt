@@ -13,7 +13,7 @@ set_target_properties(public_tests PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
 
 foreach(target internal_tests public_tests)
   target_link_libraries(${target} PRIVATE GTest::gtest_main)
-  target_compile_options(${target} PRIVATE -O1)  # they take longer to build than to run
+  target_compile_options(${target} PRIVATE -O0)  # they take longer to build than to run
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()
 
