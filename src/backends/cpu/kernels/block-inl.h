@@ -191,9 +191,18 @@ HWY_INLINE void store_among(const V& x, const Operand& operand, int64_t column, 
   store_all<kStorage>(x, approach<V, kStorage>(operand, column), count);
 }
 
+// SSE4 converts halves and takes partial vectors in software. Inlined at every load and store, that
+// would be much of the build's time, for processors that are rare now.
+#undef SW_OPERAND_ACCESS
+#if HWY_TARGET == HWY_SSE4
+#define SW_OPERAND_ACCESS HWY_NOINLINE HWY_FLATTEN
+#else
+#define SW_OPERAND_ACCESS HWY_INLINE
+#endif
+
 // kExtra is Splat where an operand may be that too.
 template <class V, Storage... kExtra>
-HWY_INLINE V load_operand(const Operand& operand, int64_t column, auto count) {
+SW_OPERAND_ACCESS V load_operand(const Operand& operand, int64_t column, auto count) {
   using S = Storage;
   if constexpr (kSingle<V>) {
     return load_among<V, S::Native, kExtra..., S::BF16, S::F16>(operand, column, count);
@@ -205,7 +214,8 @@ HWY_INLINE V load_operand(const Operand& operand, int64_t column, auto count) {
 }
 
 template <class V>
-HWY_INLINE void store_operand(const V& x, const Operand& operand, int64_t column, auto count) {
+SW_OPERAND_ACCESS void store_operand(const V& x, const Operand& operand, int64_t column,
+                                     auto count) {
   using S = Storage;
   if constexpr (kSingle<V>) {
     store_among<S::Native, S::BF16, S::F16>(x, operand, column, count);

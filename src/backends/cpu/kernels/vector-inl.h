@@ -49,7 +49,7 @@ struct Condition {
 
 // For the few operations that have no vector instruction.
 template <class T, class Function>
-HWY_INLINE Vec<T> lane_by_lane(const Function& function, Vec<T> a, Vec<T> b, Vec<T> c) {
+HWY_NOINLINE Vec<T> lane_by_lane(const Function& function, Vec<T> a, Vec<T> b, Vec<T> c) {
   T lanes[3][kLanes<T>];
   hn::StoreU(a.raw, Tag<T>{}, lanes[0]);
   hn::StoreU(b.raw, Tag<T>{}, lanes[1]);
