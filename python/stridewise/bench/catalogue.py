@@ -33,7 +33,7 @@ def gradient(
 
 def torch_adamw(torch: Any, param: Any, grad: Any, mean: Any, square: Any, step: Any) -> Any:
     rates = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 1e-2, "eps": 1e-8}
-    lists = [param], [grad], [mean], [square], [], [step]
+    lists: tuple[list[Any], ...] = [param], [grad], [mean], [square], [], [step]
     return torch._fused_adamw_(*lists, **rates, amsgrad=False, maximize=False)
 
 
@@ -122,7 +122,7 @@ def products(t: Cases) -> Iterator[Case]:
     # In each dtype: without 16-bit arithmetic, the halves must not fall far behind float32.
     yield Case("matmul.medium", lambda: (t(384, 512), t(512, 384)), flops=2 * 384 * 512 * 384)
 
-    def blocks(format: str) -> tuple[Any, Any]:
+    def blocks(format: Any) -> tuple[Any, Any]:
         return t(1, 3072), sw.quantize_blocks(t(3072 * t.scale, 3072), format)
 
     for format in ("q8_0", "q4_0"):
