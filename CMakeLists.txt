@@ -84,6 +84,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 include(cmake/install.cmake)
+add_subdirectory(tools/check)
 if(STRIDEWISE_PYTHON)
   add_subdirectory(python)
 endif()
