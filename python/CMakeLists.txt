@@ -12,7 +12,13 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 add_dependencies(_core stridewise_interfaces)
 target_include_directories(_core PRIVATE .)
 target_include_directories(_core SYSTEM PRIVATE "${numpy_includes}")
-target_link_libraries(_core PRIVATE stridewise_internal)
+target_link_libraries(_core PRIVATE stridewise_check stridewise_internal)
+
+# The runner of test files calls the C interface. The module has a hidden copy, so that both use the
+# same devices and settings even in a process that has loaded libstridewise too.
+set(c_interface ../src/api/c_interface.cc ../src/api/c_interface_devices.cc)
+target_sources(_core PRIVATE ${c_interface})
+set_source_files_properties(${c_interface} PROPERTIES COMPILE_DEFINITIONS SW_API=)
 
 # The module gets no run path. It then finds the OpenMP runtime through the interpreter's, and so
 # shares the one that PyTorch uses.

@@ -15,7 +15,9 @@
 
 #include "stridewise/dltensor.h"
 
+#ifndef SW_API
 #define SW_API __attribute__((visibility("default")))
+#endif
 
 #ifdef __cplusplus
 extern "C" {

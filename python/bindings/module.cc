@@ -146,4 +146,5 @@ NB_MODULE(_core, module) {
   python::bind_tensor(module);
   python::bind_plan(module);
   python::bind_operators(module);
+  python::bind_check(module);
 }

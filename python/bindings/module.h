@@ -7,6 +7,7 @@
 
 namespace stridewise::python {
 
+void bind_check(nanobind::module_& module);
 void bind_operators(nanobind::module_& module);
 void bind_plan(nanobind::module_& module);
 void bind_streams(nanobind::module_& module);

@@ -53,6 +53,15 @@ struct PythonPlan {
     return invocation.run(*plan);
   }
 
+  std::vector<std::string> result_names() const {
+    std::vector<std::string> names;
+    for (const int slot : tensor_slots) {
+      const Parameter& parameter = plan->op().parameters[slot];
+      if (parameter.role == Role::Output) names.push_back(parameter.name);
+    }
+    return names;
+  }
+
   void require_allocatable_outputs(const Call& call) const {
     for (int slot = 0; slot < call.slots(); ++slot) {
       const Argument& planned = plan->argument(slot);
@@ -109,6 +118,8 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro(
           "workspace_bytes", [](const PythonPlan& self) { return self.plan->workspace_bytes(); },
           "The memory that a run needs besides its operands.")
+      .def_prop_ro("result_names", &PythonPlan::result_names,
+                   "The names of the results that a run writes, in order.")
       .def("__repr__", [](const PythonPlan& self) {
         return text("<stridewise.Plan of ", self.plan->op().name, " on ",
                     self.plan->device().name(), ">");

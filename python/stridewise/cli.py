@@ -3,14 +3,17 @@
 import argparse
 import ast
 import inspect
+import math
+import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 import stridewise as sw
+from stridewise._core import CaseFile
 from stridewise.bench import report
 
 TENSOR = re.compile(r"(\w+)\[([\d, ]*)\](?::\[([-\d, ]*)\])?")
@@ -72,6 +75,47 @@ def bench(arguments: argparse.Namespace) -> None:
     report.run(arguments.k, dtypes, arguments.device, arguments.scale)
 
 
+def check_file(path: str, arguments: argparse.Namespace) -> Iterator[tuple[bool, str]]:
+    """Whether each case passes, and its report. A file that cannot be read is one failure."""
+    shown = path if path.isprintable() else ascii(path)
+    try:
+        cases = CaseFile(os.fsencode(path))
+    except RuntimeError as error:
+        yield False, f"{shown}: {error}"
+        return
+    options = arguments.device, arguments.warmup, arguments.runs, arguments.atol, arguments.rtol
+    for index in range(len(cases)):
+        outcome = cases.run(index, *options)
+        parts = [f"{shown}#{index}"]
+        if outcome.worst_error is not None and outcome.microseconds is not None:
+            parts += [f"error {outcome.worst_error:<8.3g}", f"{outcome.microseconds:8.2f} us"]
+        cause = "" if outcome.passed else f"\n      {outcome.status.lower()}: {outcome.error}"
+        yield outcome.passed, "  ".join([*parts, outcome.description]) + cause
+
+
+def check(arguments: argparse.Namespace) -> int:
+    sw.describe_device(arguments.device)  # an absent device is one error, not one for each file
+    counts = {True: 0, False: 0}
+    for path in arguments.files:
+        for passed, line in check_file(path, arguments):
+            counts[passed] += 1
+            print("pass " if passed else "FAIL ", line, flush=True)
+    print(f"{counts[True]} passed, {counts[False]} failed")
+    return 1 if counts[False] else 0
+
+
+def count(text: str) -> int:
+    if not 0 <= int(text) < 2**63:
+        raise argparse.ArgumentTypeError(f"expected a count of 0 or more, got {text}")
+    return int(text)
+
+
+def tolerance(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a finite number of 0 or more, got {text}")
+    return float(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("stridewise", description=sw.__doc__)
     parser.add_argument("--version", action="version", version=sw.__version__)
@@ -114,14 +158,36 @@ def make_parser() -> argparse.ArgumentParser:
         help="may be repeated; float32 and bfloat16 by default",
     )
     command.set_defaults(run=bench)
+
+    command = commands.add_parser(
+        "check",
+        help="run the cases of GGUF test files",
+        epilog="--rtol or --atol takes the place of the bounds that a case has of its own",
+    )
+    command.add_argument("files", nargs="+", metavar="FILE.gguf")
+    command.add_argument("--device", default="cpu")
+    command.add_argument(
+        "--warmup", type=count, default=0, metavar="N", help="untimed runs before the timed ones"
+    )
+    command.add_argument(
+        "--run",
+        type=count,
+        default=0,
+        dest="runs",
+        metavar="N",
+        help="timed runs of a plan; without any, the time is that of one call",
+    )
+    command.add_argument("--rtol", type=tolerance, metavar="R", help="0.001 by default")
+    command.add_argument("--atol", type=tolerance, metavar="A", help="0.0015 by default")
+    command.set_defaults(run=check)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        status: int | None = arguments.run(arguments)
     except REFUSALS as error:
         print(f"stridewise: {error}", file=sys.stderr)
         return 1
-    return 0
+    return status or 0
