@@ -36,7 +36,7 @@ GPU_STAGES := tests sanitizer bench
 GPU_LOGS ?= build/gpu/logs
 on_gpu = PYTHON=$(PYTHON) GPU_LOGS=$(GPU_LOGS) tools/test_gpu.sh build
 
-.PHONY: demo build test test-full bench lint format docs clean
+.PHONY: demo build test test-full cases bench lint format docs clean
 .PHONY: prepare-gpu test-gpu test-gpu-build $(GPU_STAGES:%=test-gpu-%)
 .NOTPARALLEL:
 
@@ -58,6 +58,10 @@ test: build
 
 test-full: build
 	$(PYTEST) tests/python/test_table.py --full $(addprefix --device ,$(DEVICES))
+
+# The operator table as GGUF files; see docs/checking.md.
+cases: build
+	$(BIN)/python tests/python/write_cases.py build/cases $(CASES)
 
 # For a machine with an NVIDIA GPU and no network: `make prepare-gpu` where there is one, and then
 # `make test-gpu` there, or its stages one by one. Each stage first brings the build up to date.
