@@ -120,7 +120,7 @@ sw_status sw_plan_create(const char* op, const sw_argument* arguments, size_t co
       auto result = std::make_unique<sw_plan>();
       result->tensor_slots =
           collect(call, required(arguments, count, "arguments"), /*with_addresses=*/false);
-      result->plan = cached_plan(call);
+      result->plan = plan_to_keep(call);
       result->plan->load();
       result->bindings = call.bindings;
       result->element_strides.reserve(call.slots());

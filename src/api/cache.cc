@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <utility>
 #include <vector>
 
 #include "api/streams.h"
@@ -56,11 +57,10 @@ struct PlanCache {
 
   std::vector<Entry> entries = std::vector<Entry>(kPlanCacheCapacity);
   uint64_t clock = 0;
+  std::array<uint64_t, kPlanCacheCapacity> seen_once = {};  // hashes
 };
 
-}  // namespace
-
-std::shared_ptr<const Plan> cached_plan(const Call& call) {
+std::shared_ptr<const Plan> find_or_make(const Call& call, bool admit_at_once) {
   thread_local PlanCache cache;
   const Key key(call);
   const uint64_t hash = key.hash();
@@ -76,9 +76,19 @@ std::shared_ptr<const Plan> cached_plan(const Call& call) {
     }
     if (entry.last_use < oldest->last_use) oldest = &entry;
   }
+  // Evicting an old plan, whose memory is cold, adds half as much again to the cost of planning.
+  if (!admit_at_once && std::exchange(cache.seen_once[hash % kPlanCacheCapacity], hash) != hash) {
+    return std::make_shared<Plan>(call);
+  }
   *oldest = {hash, ++cache.clock, {words.begin(), words.end()}, std::make_shared<Plan>(call)};
   return oldest->plan;
 }
+
+}  // namespace
+
+std::shared_ptr<const Plan> cached_plan(const Call& call) { return find_or_make(call, true); }
+
+std::shared_ptr<const Plan> plan_to_keep(const Call& call) { return find_or_make(call, false); }
 
 void run_with_own_workspace(const Plan& plan, const Bindings& bindings, void* stream) {
   const int64_t bytes = plan.workspace_bytes();

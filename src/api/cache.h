@@ -12,6 +12,8 @@ inline constexpr int kPlanCacheCapacity = 512;
 
 // The plan for a completed call. Only structure is the key; the least recently used plans go.
 std::shared_ptr<const Plan> cached_plan(const Call& call);
+// For a caller that keeps the plan itself: it enters the cache only when it is asked for again.
+std::shared_ptr<const Plan> plan_to_keep(const Call& call);
 
 // Runs a plan for a caller who brings no workspace.
 void run_with_own_workspace(const Plan& plan, const Bindings& bindings, void* stream);

@@ -70,5 +70,15 @@ TEST(PlanCache, IsBoundedAndKeepsWhatIsInUse) {
   EXPECT_EQ(held->largest_count(), 2);
 }
 
+TEST(PlanCache, AdmitsAPlanToKeepWhenItIsAskedForAgain) {
+  const Call call = addition(987654);
+  const auto first = plan_to_keep(call);
+  EXPECT_EQ(first.use_count(), 1);
+  const auto second = plan_to_keep(call);
+  EXPECT_NE(second, first);
+  EXPECT_EQ(plan_to_keep(call), second);
+  EXPECT_EQ(cached_plan(call), second);
+}
+
 }  // namespace
 }  // namespace stridewise
