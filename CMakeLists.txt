@@ -70,7 +70,8 @@ add_custom_command(
   DEPENDS write_interfaces VERBATIM)
 add_custom_target(stridewise_interfaces ALL DEPENDS "${generated}/stridewise/operators.hpp")
 
-add_library(stridewise SHARED src/api/c_interface.cc src/api/c_interface_devices.cc)
+add_library(stridewise SHARED
+  src/api/c_interface.cc src/api/c_interface_cuda.cc src/api/c_interface_devices.cc)
 add_library(Stridewise::stridewise ALIAS stridewise)
 add_dependencies(stridewise stridewise_interfaces)
 target_link_libraries(stridewise PRIVATE stridewise_internal)
@@ -85,6 +86,7 @@ endif()
 
 include(cmake/install.cmake)
 add_subdirectory(tools/check)
+add_subdirectory(compat/infiniop)
 if(STRIDEWISE_PYTHON)
   add_subdirectory(python)
 endif()

@@ -16,10 +16,10 @@ BUILD := build/$(subst .,,$(notdir $(ENV)))
 export PIP_ROOT_USER_ACTION := ignore
 export PATH := $(BIN):$(PATH)
 
-SOURCES = $(shell find bench include python src tests tools -name '*.cc' -o -name '*.c' \
-	-o -name '*.h' -o -name '*.hpp' -o -name '*.inc' -o -name '*.kernel')
-# The consumer is a project of its own, which a test builds.
-TIDIED = $(filter-out tests/cpp/consumer/%,$(filter %.c %.cc,$(SOURCES)))
+SOURCES = $(shell find bench compat examples include python src tests tools -name '*.cc' \
+	-o -name '*.c' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc' -o -name '*.kernel')
+# The consumer and the examples are projects of their own, which tests build.
+TIDIED = $(filter-out tests/cpp/consumer/% examples/%,$(filter %.c %.cc,$(SOURCES)))
 
 # $(call install,WITH_TESTS). Type checkers look for the generated stubs beside the sources.
 install = $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -29,7 +29,8 @@ install = $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --
 
 # The tests' CUDA devices are those of a stand-in for the driver, which the build includes. Each
 # worker takes a run of neighbouring tests, so that two seldom compile the same kernel at once.
-PYTEST = STRIDEWISE_CUDA_LIBRARY_PATH=$(abspath $(BUILD))/stand_in $(BIN)/python -m pytest -q \
+PYTEST = STRIDEWISE_BUILD_DIR=$(abspath $(BUILD)) \
+	STRIDEWISE_CUDA_LIBRARY_PATH=$(abspath $(BUILD))/stand_in $(BIN)/python -m pytest -q \
 	--numprocesses $(WORKERS) --dist worksteal
 
 GPU_STAGES := tests sanitizer bench
@@ -80,6 +81,7 @@ $(GPU_STAGES:%=test-gpu-%): test-gpu-%:
 bench: build
 	$(BIN)/stridewise bench
 	if [ -x $(BUILD)/bench/bench_calls ]; then $(BUILD)/bench/bench_calls; fi
+	$(BUILD)/bench/bench_infiniop
 	$(if $(TORCH),$(BIN)/python bench/model.py)
 
 # Newer clang finds deprecated calls inside libstdc++ 12. The compiler still checks our own.

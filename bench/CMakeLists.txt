@@ -5,3 +5,6 @@ if(benchmark_FOUND)
 else()
   message(STATUS "Google Benchmark is not installed (Debian: libbenchmark-dev); skipping bench_calls")
 endif()
+
+add_executable(bench_infiniop infiniop.cc)
+target_link_libraries(bench_infiniop PRIVATE infiniop stridewise stridewise_warnings)

@@ -33,6 +33,7 @@ stage_tests() {
   local pytest=("$python" -m pytest -q --device "$device" --thorough --dist worksteal --tb short)
   local cores status=0
   cores=$(getconf _NPROCESSORS_ONLN)
+  export STRIDEWISE_BUILD_DIR=$folder/cmake
   "${pytest[@]}" --numprocesses "$cores" tests/python/test_table.py || status=1
   # Fewer workers, because some of these tests take 4 GiB of the GPU's memory each.
   "${pytest[@]}" --numprocesses $((cores < 8 ? cores : 8)) --ignore tests/python/test_table.py ||

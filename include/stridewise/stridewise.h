@@ -192,6 +192,29 @@ SW_API sw_status sw_event_synchronize(const sw_event* event);
 /* Both must be recorded and done. */
 SW_API sw_status sw_event_elapsed(const sw_event* start, const sw_event* end, double* milliseconds);
 
+/* --- What only CUDA devices have. Any other device gives SW_ERROR_DEVICE. */
+
+/* As the driver counts it, over all processes. What the library keeps for reuse is not free. */
+SW_API sw_status sw_cuda_get_free_memory(DLDevice device, size_t* size);
+/* Page-locked memory of the host, which every CUDA device can copy from and to on its own. */
+SW_API sw_status sw_cuda_allocate_pinned(DLDevice device, size_t size, void** memory);
+SW_API sw_status sw_cuda_free_pinned(DLDevice device, void* memory);
+
+/* These two only add work to the stream, so a graph can capture them. Either end of a copy may be
+ * the host's memory, which must then be left alone until the stream has run the copy. */
+SW_API sw_status sw_cuda_copy(DLDevice device, void* to, const void* from, size_t size,
+                              void* stream);
+SW_API sw_status sw_cuda_set_bytes(DLDevice device, void* to, uint8_t value, size_t size,
+                                   void* stream);
+
+/* `mode` is a CUstreamCaptureMode, a graph is a CUgraph, and an executable is a CUgraphExec. */
+SW_API sw_status sw_cuda_begin_capture(DLDevice device, void* stream, int mode);
+SW_API sw_status sw_cuda_end_capture(DLDevice device, void* stream, void** graph);
+SW_API sw_status sw_cuda_instantiate(DLDevice device, void* graph, void** executable);
+SW_API sw_status sw_cuda_launch(DLDevice device, void* executable, void* stream);
+SW_API sw_status sw_cuda_destroy_graph(DLDevice device, void* graph);
+SW_API sw_status sw_cuda_destroy_executable(DLDevice device, void* executable);
+
 /* --- Operators and settings */
 
 /* Null past the end. */

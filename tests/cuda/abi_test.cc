@@ -80,6 +80,17 @@ TEST(CudaAbi, Driver) {
   SAME_FUNCTION(Driver::release, cuMemFree);
   SAME_FUNCTION(Driver::upload, cuMemcpyHtoDAsync);
   SAME_FUNCTION(Driver::download, cuMemcpyDtoHAsync);
+  SAME_FUNCTION(Driver::copy, cuMemcpyAsync);
+  SAME_FUNCTION(Driver::set_bytes, cuMemsetD8Async);
+  SAME_FUNCTION(Driver::free_and_total_memory, cuMemGetInfo);
+  SAME_FUNCTION(Driver::allocate_pinned, cuMemHostAlloc);
+  SAME_FUNCTION(Driver::release_pinned, cuMemFreeHost);
+  SAME_FUNCTION(Driver::begin_capture, cuStreamBeginCapture);
+  SAME_FUNCTION(Driver::end_capture, cuStreamEndCapture);
+  SAME_FUNCTION(Driver::instantiate, cuGraphInstantiateWithFlags);
+  SAME_FUNCTION(Driver::launch_graph, cuGraphLaunch);
+  SAME_FUNCTION(Driver::destroy_graph, cuGraphDestroy);
+  SAME_FUNCTION(Driver::destroy_executable, cuGraphExecDestroy);
   SAME_FUNCTION(Driver::create_stream, cuStreamCreate);
   SAME_FUNCTION(Driver::destroy_stream, cuStreamDestroy);
   SAME_FUNCTION(Driver::synchronize_stream, cuStreamSynchronize);
@@ -112,6 +123,7 @@ TEST(CudaAbi, Driver) {
   SAME_NUMBER(Driver::kCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   SAME_NUMBER(Driver::kCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   SAME_NUMBER(Driver::kNonBlocking, CU_STREAM_NON_BLOCKING);
+  SAME_NUMBER(Driver::kPortable, CU_MEMHOSTALLOC_PORTABLE);
   SAME_NUMBER(Driver::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE);
   SAME_NUMBER(Driver::kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED);
 }

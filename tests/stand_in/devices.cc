@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,7 @@ struct State {
   size_t memory_bytes = size_t{6} << 30;
   std::array<Device, 2> devices = {Device{0, 32, 90, 0x7fffffff}, Device{1, 64, 70, 7}};
   Device* exposed = devices.data();
+  std::set<void*> pinned;
 };
 
 // Never destroyed, since destructors call the driver while the process exits. For the same reason
@@ -335,7 +337,39 @@ STAND_IN_EXPORT int cuMemFree_v2(Address address) {
   });
 }
 
-// Both copies treat the host's memory as pinned: they touch it only when they run.
+STAND_IN_EXPORT int cuMemGetInfo_v2(size_t* free_bytes, size_t* total_bytes) {
+  return enter([&](Device& device) {
+    *free_bytes = device.free_bytes;
+    *total_bytes = state.memory_bytes;
+  });
+}
+
+STAND_IN_EXPORT int cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
+  return enter([&](Device& /*device*/) {
+    forbid_during_capture("cuMemHostAlloc");
+    *memory = std::malloc(bytes);
+    if (*memory == nullptr) refuse(kOutOfMemory, "the host is out of memory");
+    state.pinned.insert(*memory);
+  });
+}
+
+STAND_IN_EXPORT int cuMemFreeHost(void* memory) {
+  return enter([&](Device& device) {
+    forbid_during_capture("cuMemFreeHost");
+    if (state.pinned.erase(memory) == 0) refuse(kInvalidValue, "not pinned memory");
+    finish_work(device);
+    std::free(memory);
+  });
+}
+
+STAND_IN_EXPORT int cuMemsetD8Async(Address to, unsigned char value, size_t bytes, void* stream) {
+  return enter([&](Device& device) {
+    require_allocated(device, to, bytes);
+    enqueue(device, stream, [=] { std::memset(host_pointer(to), value, bytes); });
+  });
+}
+
+// The copies treat the host's memory as pinned: they touch it only when they run.
 
 STAND_IN_EXPORT int cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, void* stream) {
   return enter([&](Device& device) {
@@ -348,5 +382,12 @@ STAND_IN_EXPORT int cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, v
   return enter([&](Device& device) {
     require_allocated(device, from, bytes);
     enqueue(device, stream, [=] { std::memcpy(to, host_pointer(from), bytes); });
+  });
+}
+
+// An address outside the device's allocations is taken for the host's.
+STAND_IN_EXPORT int cuMemcpyAsync(Address to, Address from, size_t bytes, void* stream) {
+  return enter([&](Device& device) {
+    enqueue(device, stream, [=] { std::memcpy(host_pointer(to), host_pointer(from), bytes); });
   });
 }

@@ -52,6 +52,7 @@ struct Driver {
     kCapabilityMinor = 76,
   };
   static constexpr unsigned kNonBlocking = 1;
+  static constexpr unsigned kPortable = 1;
   static constexpr int kNotCapturing = 0;
   static constexpr int kRelaxedCapture = 2;
 
@@ -78,6 +79,11 @@ struct Driver {
   Import<"cuMemFree_v2", int(Address)> release{library};
   Import<"cuMemcpyHtoDAsync_v2", int(Address, const void*, size_t, void*)> upload{library};
   Import<"cuMemcpyDtoHAsync_v2", int(void*, Address, size_t, void*)> download{library};
+  Import<"cuMemcpyAsync", int(Address, Address, size_t, void*)> copy{library};
+  Import<"cuMemsetD8Async", int(Address, unsigned char, size_t, void*)> set_bytes{library};
+  Import<"cuMemGetInfo_v2", int(size_t*, size_t*)> free_and_total_memory{library};
+  Import<"cuMemHostAlloc", int(void**, size_t, unsigned)> allocate_pinned{library};
+  Import<"cuMemFreeHost", int(void*)> release_pinned{library};
 
   Import<"cuStreamCreate", int(void**, unsigned)> create_stream{library};
   Import<"cuStreamDestroy_v2", int(void*)> destroy_stream{library};
@@ -85,6 +91,14 @@ struct Driver {
   Import<"cuStreamWaitEvent", int(void*, void*, unsigned)> wait_for_event{library};
   Import<"cuStreamIsCapturing", int(void*, int*)> capture_status{library};
   Import<"cuThreadExchangeStreamCaptureMode", int(int*)> exchange_capture_mode{library};
+
+  Import<"cuStreamBeginCapture_v2", int(void*, int)> begin_capture{library};
+  Import<"cuStreamEndCapture", int(void*, void**)> end_capture{library};
+  Import<"cuGraphInstantiateWithFlags", int(void**, void*, unsigned long long)> instantiate{
+      library};
+  Import<"cuGraphLaunch", int(void*, void*)> launch_graph{library};
+  Import<"cuGraphDestroy", int(void*)> destroy_graph{library};
+  Import<"cuGraphExecDestroy", int(void*)> destroy_executable{library};
 
   Import<"cuEventCreate", int(void**, unsigned)> create_event{library};
   Import<"cuEventDestroy_v2", int(void*)> destroy_event{library};

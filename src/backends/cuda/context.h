@@ -30,6 +30,9 @@ class Context {
  public:
   Context(const Driver& driver, int device, std::string name)
       : driver_(driver), device_(device), name_(std::move(name)) {}
+  // Of a context that is retained already.
+  Context(const Driver& driver, void* handle, std::string name)
+      : driver_(driver), device_(-1), name_(std::move(name)), handle_(handle) {}
 
   const Driver& driver() const { return driver_; }
   const std::string& name() const { return name_; }
