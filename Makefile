@@ -93,7 +93,7 @@ lint: build
 	$(BIN)/mypy
 	@printf '%s\n' $(TIDIED) | xargs -P $$(getconf _NPROCESSORS_ONLN) -n 1 \
 		$$(command -v clang-tidy-22 || echo clang-tidy) --quiet -p $(BUILD) \
-		--extra-arg=-Wno-deprecated-declarations \
+		--extra-arg=-Wno-deprecated-declarations --extra-arg=-Qunused-arguments \
 		$$(dirname /usr/lib/llvm-*/lib/clang/*/include/omp.h | sed 's/^/--extra-arg=-idirafter/')
 
 format: $(ENV)/.ready-tests

@@ -9,6 +9,7 @@ from table.model import (
     INF,
     NAN,
     Op,
+    product_roundings,
 )
 
 # Heads, key heads, queries, keys, and the widths of keys and values.
@@ -50,7 +51,11 @@ def bounded_by(name, return_lse):
     """A row's bounds and dtypes, where `name` holds the values."""
 
     def roundings(**arguments):
-        bound = 32 * np.nanmax(arguments[name], initial=0)
+        values = arguments[name]
+        # The keys are the depth of a product, in which equal terms round alike.
+        alike = values.size > 0 and (values == values[..., :1, :]).all()
+        count = max(32, product_roundings(values.swapaxes(-1, -2))) if alike else 32
+        bound = count * np.nanmax(values, initial=0)
         return (bound, 32) if return_lse else bound
 
     def result(dtype):
