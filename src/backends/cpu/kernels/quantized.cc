@@ -168,7 +168,7 @@ HWY_FLATTEN void multiply_dots(const DotJob& given, Scales scales) {
   const int64_t row_bytes = divide_up(job.depth, kBlockWeights) * block_bytes(kFormat);
   for (int64_t bytes = kGroupColumns * row_bytes; bytes < 4096; bytes *= 2) ahead *= 2;
 
-  Floats kept[kGroupColumns / kColumns][kRows * kColumns];
+  Floats kept[kGroupColumns / kColumns][kRows * kColumns] = {};
   for (int64_t group = 0; group < job.columns; group += kGroupColumns) {
     const int64_t width = HWY_MIN(kGroupColumns, job.columns - group);
     for (int64_t k = 0; k < job.depth; k += kPieceDepth) {
