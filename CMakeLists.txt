@@ -53,6 +53,8 @@ add_formula_families(stridewise_internal)
 # These plan, or wait for a driver. Optimising them fully would double their time in the build.
 file(GLOB planning_sources src/ops/*.cc src/backends/cuda/*.cc src/backends/gpu/*.cc
      src/backends/opencl/*.cc)
+# Engines plan these for every new sequence length.
+list(FILTER planning_sources EXCLUDE REGEX "/ops/(lowering|mapping|operator|rope|rules)\\.cc$")
 set_source_files_properties(${planning_sources} tools/reference_page.cc tools/write_interfaces.cc
   PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O1>)
 

@@ -57,10 +57,12 @@ View Lowering::temporary(DType dtype, const Dims& shape) {
 void Lowering::require(const CheckProblem& check) { emit(check.values, for_unsigned(check)); }
 
 void Lowering::lower() {
+  program_.steps.reserve(4);
   op_.lower(*this);
   for (size_t index = 0; index < arguments_.size(); ++index) {
     const Parameter& parameter = op_.parameters[index];
-    if (parameter.role != Role::Output || declared_[index] || !has(parameter.name)) continue;
+    if (parameter.role != Role::Output || declared_[index]) continue;
+    if (arguments_[index].kind == Argument::Kind::Absent) continue;
     fail(ErrorKind::Type, parameter.name, ": expected none, since this call has no such result");
   }
 }

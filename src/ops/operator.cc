@@ -53,7 +53,8 @@ Parameter& Parameter::one_of(std::vector<std::string> names, bool or_flag) {
 int Operator::find_slot(std::string_view parameter_name) const {
   for (int i = 0; i < std::ssize(parameters); ++i) {
     const Parameter& candidate = parameters[i];
-    if (candidate.name == parameter_name) return i;
+    // The first letters spare most calls of memcmp.
+    if (parameter_name.starts_with(candidate.name[0]) && candidate.name == parameter_name) return i;
     if (!candidate.alias.empty() && candidate.alias == parameter_name) return i;
   }
   return -1;

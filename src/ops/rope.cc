@@ -13,28 +13,26 @@ namespace stridewise::tracer {
 namespace stridewise {
 namespace {
 
-constexpr std::string_view kTables[] = {"sin", "cos"};
-
 // The table's rows at the positions, repeated to `shape`: [..., seq, heads, d / 2].
-View rows_at_positions(Lowering& lowering, std::string_view name, const View& x,
-                       const Dims& shape) {
-  const View table = lowering.tensor(name, 2, 2);
-  const View positions = lowering.tensor("positions");
-  require_same_or_single(name, table.dtype, "x", x.dtype);
-  const Dims expected = {lowering.tensor("sin").shape[0], shape[-1]};
-  if (table.shape != expected) {
-    fail(ErrorKind::Value, name, ": expected shape ", expected,
-         " (positions, half the last axis of x), got ", table.shape);
-  }
-  View rows = lowering.temporary(compute_type(x.dtype), positions.shape + shape.last(1));
-  if (name == kTables[0]) lowering.require(indices_below(positions, "positions", table.shape[0]));
+View rows_at(Lowering& lowering, const View& table, const View& positions, DType compute,
+             const Dims& shape) {
+  View rows = lowering.temporary(compute, positions.shape + shape.last(1));
   lowering.emit(rows, gathering_rows(rows, table, positions));
   rows.insert_axis(rows.rank() - 1);
-  return rows.expanded(shape);
+  rows.expand(shape);
+  return rows;
 }
 
-// Rotates `source`, which is like x. To swap the members of each pair, before and after, is to rotate
-// by the opposite angle.
+void require_table(std::string_view name, const View& table, int64_t rows, const View& x) {
+  require_same_or_single(name, table.dtype, "x", x.dtype);
+  const Dims expected = {rows, x.shape[-1] / 2};
+  if (table.shape == expected) return;
+  fail(ErrorKind::Value, name, ": expected shape ", expected,
+       " (positions, half the last axis of x), got ", table.shape);
+}
+
+// Rotates `source`, which is like x. To swap the members of each pair, before and after, is to
+// rotate by the opposite angle.
 void rotate(Lowering& lowering, const View& source, bool backward) {
   const View x = lowering.tensor("x", 3);
   const View positions = lowering.tensor("positions");
@@ -45,18 +43,28 @@ void rotate(Lowering& lowering, const View& source, bool backward) {
   }
   expand_to("positions", positions, x.shape.first(x.rank() - 2), "x without its last two axes");
 
+  const View sin = lowering.tensor("sin", 2, 2);
+  const View cos = lowering.tensor("cos", 2, 2);
+  require_table("sin", sin, sin.shape[0], x);
+  require_table("cos", cos, sin.shape[0], x);
+
   const bool interleaved = lowering.integer("interleaved") != 0;
-  const auto members = [interleaved, backward](View view) {
+  const auto add_members = [interleaved, backward](std::vector<View>& views, View view) {
     const int last = view.rank() - 1;
     const int64_t pairs = view.shape[last] / 2;
     view.split_axis(last, interleaved ? pairs : 2, interleaved ? 2 : pairs);
     const int axis = interleaved ? last + 1 : last;
-    return std::vector<View>{view.at(axis, backward ? 1 : 0), view.at(axis, backward ? 0 : 1)};
+    for (const bool second : {backward, !backward}) views.push_back(view.at(axis, second ? 1 : 0));
   };
-  MapProblem problem{&tracer::kMap<tracer::Rotate>, compute_type(x.dtype),
-                     members(lowering.output(x.dtype, x.shape)), members(source)};
-  for (const std::string_view table : kTables) {
-    problem.inputs.push_back(rows_at_positions(lowering, table, x, problem.outputs[0].shape));
+  MapProblem problem{&tracer::kMap<tracer::Rotate>, compute_type(x.dtype), {}, {}};
+  problem.outputs.reserve(2);
+  problem.inputs.reserve(4);
+  add_members(problem.outputs, lowering.output(x.dtype, x.shape));
+  add_members(problem.inputs, source);
+  lowering.require(indices_below(positions, "positions", sin.shape[0]));
+  for (const View* table : {&sin, &cos}) {
+    problem.inputs.push_back(
+        rows_at(lowering, *table, positions, problem.compute, problem.outputs[0].shape));
   }
   lowering.emit(x, problem);
 }

@@ -32,14 +32,23 @@ struct CompiledMap {
   static constexpr int kInputs = Counts::kInputs;
   static constexpr int kOutputs = Counts::kOutputs;
 
-  // Where fma goes lane by lane, blocks would gain little and double the time of the build.
-  using Stride = std::conditional_t<HWY_NATIVE_FMA, Block<T>, Vec<T>>;
+  // Where fma goes lane by lane, blocks would gain little and double the time of the build. With
+  // many operands, a block does not fit the registers.
+  using Wide = std::conditional_t<(kInputs + kOutputs > 9), Twin<Vec<T>>, Block<T>>;
+  using Stride = std::conditional_t<HWY_NATIVE_FMA, Wide, Vec<T>>;
+  // A formula may promise that its last inputs are each one value of the compute type.
+  static constexpr size_t kFirstScalar = [] {
+    if constexpr (requires { F::kScalars; }) return kOutputs + kInputs - F::kScalars;
+    return kOutputs + kInputs;
+  }();
 
   static constexpr bool is_bool(size_t stream) { return (F::kInfo.bools >> stream & 1) != 0; }
 
   template <class W, size_t kStream>
   static HWY_INLINE W read(const Operand* operands, int64_t column, auto count) {
-    if constexpr (is_bool(kStream)) {
+    if constexpr (kStream >= kFirstScalar) {
+      return W(load_one<T>(operands[kStream].data));
+    } else if constexpr (is_bool(kStream)) {
       return load_among<W, Storage::Bool, Storage::Splat>(operands[kStream], column, count);
     } else {
       return load_operand<W, Storage::Splat>(operands[kStream], column, count);

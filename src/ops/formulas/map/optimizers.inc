@@ -66,6 +66,7 @@ V adam_weight(V weight, V mean, V square, V decay, V rate, V epsilon) {
 
 struct AdamW {
   static constexpr FormulaInfo kInfo{.name = "adam_w", .operations = 30};
+  static constexpr int kScalars = 5;
   template <class V>
   static Values<V, 3> apply(V weight, V mean, V square, V grad, V decay, V gain1, V gain2, V rate,
                             V epsilon) {
@@ -76,6 +77,7 @@ struct AdamW {
 
 struct Amsgrad {
   static constexpr FormulaInfo kInfo{.name = "amsgrad", .operations = 30};
+  static constexpr int kScalars = 5;
   template <class V>
   static Values<V, 4> apply(V weight, V mean, V square, V peak, V grad, V decay, V gain1, V gain2,
                             V rate, V epsilon) {
