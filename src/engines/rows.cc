@@ -9,7 +9,8 @@ RowsLoop plan_loop(const RowsProblem& problem) {
   Nest& nest = loop.rows;
   nest.axes.reserve(shape.size());
   for (const int64_t extent : shape) nest.axes.push_back({extent, {}});
-  // The view's last axis lies along the nest's axis `end - 1`; it repeats along those that it lacks.
+  // The view's last axis lies along the nest's axis `end - 1`; it repeats along those that it
+  // lacks.
   const auto add_stream = [&](const View& view, int end) {
     for (int i = 1; i <= view.rank(); ++i) {
       // An empty row must not look like one element repeated.

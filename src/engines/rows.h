@@ -15,7 +15,8 @@
 //
 //   at[i]           its value in an input, loaded anew at each mention
 //   at.position()   its column less the row's origin. They are subtracted as integers, so this is
-//                   0 at the origin alone however long the row, and exact within 2^23 columns of it.
+//                   0 at the origin alone however long the row, and exact within 2^23 columns of
+//                   it.
 //   at.keep(value)  returns the value, which at.kept() gives again in later passes
 //
 // An operator includes engines/row_tracer.h, and names its formula as tracer::kRows<F>.

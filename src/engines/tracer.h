@@ -157,8 +157,8 @@ struct MapTracing {
   }
 };
 
-// The inputs of `merge` are the planes of both states, and those of `finish` the planes and then the
-// scalars.
+// The inputs of `merge` are the planes of both states, and those of `finish` the planes and then
+// the scalars.
 template <class F>
 struct ReduceTracing {
   template <class T>

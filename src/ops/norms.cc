@@ -126,7 +126,8 @@ class Norm {
 };
 
 Norm over_normalized_shape(Lowering& lowering, bool mixed_halves = false) {
-  return {lowering, "input", lowering.integers("normalized_shape"), "normalized_shape", mixed_halves};
+  return {lowering, "input", lowering.integers("normalized_shape"), "normalized_shape",
+          mixed_halves};
 }
 
 bool mixes_halves(const Lowering& lowering) { return lowering.integer("mixed_halves") != 0; }
@@ -211,13 +212,12 @@ void declare_norms(Registry& registry) {
        {input, shape, weight, rms_eps, mixed_halves, out()},
        lower_rms_norm,
        "input=T[2,3] normalized_shape=(3) weight=T[3]"});
-  registry.push_back(
-      {"rms_norm_backward",
-       "The gradients of rms_norm's input and, if it is given, of its weight.",
-       {grad, input, shape, weight, rms_eps, mixed_halves, result("grad_input"),
-        result("grad_weight")},
-       lower_rms_norm_backward,
-       "grad=T[2,3] input=T[2,3] normalized_shape=(3) weight=T[3]"});
+  registry.push_back({"rms_norm_backward",
+                      "The gradients of rms_norm's input and, if it is given, of its weight.",
+                      {grad, input, shape, weight, rms_eps, mixed_halves, result("grad_input"),
+                       result("grad_weight")},
+                      lower_rms_norm_backward,
+                      "grad=T[2,3] input=T[2,3] normalized_shape=(3) weight=T[3]"});
   registry.push_back(
       {"add_rms_norm",
        "rms_norm of x + residual, and that sum, in one pass. The norm is over the axes of weight, "
@@ -230,8 +230,9 @@ void declare_norms(Registry& registry) {
       {"add_rms_norm_backward",
        "The gradients of add_rms_norm's x, residual and, if it is given, weight. grad is that of "
        "the normalized sum, and grad_sum that of the sum itself.",
-       {grad, x, residual, weight, rms_eps, parameter("grad_sum").optional().keyword().overwritable(),
-        mixed_halves, result("grad_x"), result("grad_residual"), result("grad_weight")},
+       {grad, x, residual, weight, rms_eps,
+        parameter("grad_sum").optional().keyword().overwritable(), mixed_halves, result("grad_x"),
+        result("grad_residual"), result("grad_weight")},
        lower_add_rms_norm_backward,
        "grad=T[2,3] x=T[2,3] residual=T[2,3] weight=T[3] eps=0.1"});
   registry.push_back(
@@ -240,8 +241,8 @@ void declare_norms(Registry& registry) {
        "sqrt(variance + eps) over the last axes, which weight and bias have. The variance divides "
        "by the count. Beside a 16-bit input, weight and bias may be float32. return_statistics "
        "adds normalized and std, which lacks those axes, to the result.",
-       {input, shape, weight, bias, layer_eps, flag("return_statistics").keyword(), result("output"),
-        result("normalized"), result("std")},
+       {input, shape, weight, bias, layer_eps, flag("return_statistics").keyword(),
+        result("output"), result("normalized"), result("std")},
        lower_layer_norm,
        "input=T[2,3] normalized_shape=(3) weight=T[3] bias=T[3]"});
   registry.push_back(

@@ -37,31 +37,31 @@ void declare_sums(Registry& registry);
 namespace {
 
 constexpr void (*kFamilies[])(Registry&) = {
-    declare_activations,  //
-    declare_arithmetic,   //
-    declare_attention,    //
-    declare_choices,      //
-    declare_classification,  //
-    declare_comparisons,  //
-    declare_conversions,  //
-    declare_convolution,  //
-    declare_ctc,  //
-    declare_extrema,      //
-    declare_functions,    //
-    declare_indexing,     //
+    declare_activations,           //
+    declare_arithmetic,            //
+    declare_attention,             //
+    declare_choices,               //
+    declare_classification,        //
+    declare_comparisons,           //
+    declare_conversions,           //
+    declare_convolution,           //
+    declare_ctc,                   //
+    declare_extrema,               //
+    declare_functions,             //
+    declare_indexing,              //
     declare_linear_cross_entropy,  //
-    declare_norms,        //
-    declare_optimizers,   //
-    declare_pointwise_losses,  //
-    declare_products,     //
-    declare_quantization, //
-    declare_rope,         //
-    declare_routing,  //
-    declare_selection,  //
-    declare_serving,      //
-    declare_softmaxes,    //
-    declare_statistics,   //
-    declare_sums,         //
+    declare_norms,                 //
+    declare_optimizers,            //
+    declare_pointwise_losses,      //
+    declare_products,              //
+    declare_quantization,          //
+    declare_rope,                  //
+    declare_routing,               //
+    declare_selection,             //
+    declare_serving,               //
+    declare_softmaxes,             //
+    declare_statistics,            //
+    declare_sums,                  //
 };
 
 }  // namespace

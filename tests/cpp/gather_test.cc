@@ -79,14 +79,16 @@ TEST_P(Gather, FollowsBlocksAndSkipsWhatIsOutside) {
     const int64_t row = indices[i] + (indices[i] < 0 ? kRows : 0);
     if (row < 0 || row >= kRows || row == problem.skipped) continue;
     for (int64_t j = 0; j < kBatch * width; ++j) {
-      const int64_t in_table = table.offset({row / kBlockRows, j / width, row % kBlockRows, j % width});
+      const int64_t in_table =
+          table.offset({row / kBlockRows, j / width, row % kBlockRows, j % width});
       const int64_t in_plain = plain.offset({i, j / width, j % width});
       scatters ? want.set(in_table, plain.get(in_plain)) : want.set(in_plain, table.get(in_table));
     }
   }
 
   Bindings bindings{};
-  bindings.data = {table.bytes.data(), plain.bytes.data(), reinterpret_cast<std::byte*>(indices.data())};
+  bindings.data = {table.bytes.data(), plain.bytes.data(),
+                   reinterpret_cast<std::byte*>(indices.data())};
   cpu::backend().prepare(&problem, {.threads = 3})->run({bindings, nullptr, nullptr, nullptr});
   EXPECT_TRUE(written.bytes == want.bytes);
 }

@@ -48,8 +48,9 @@ class TiledAttention final : public QueryTileStep<T> {
   void run_task(const Task& task) const {
     alignas(kWorkspaceAlignment) T peak[kMaxTileQueries];
     alignas(kWorkspaceAlignment) T total[kMaxTileQueries];
-    const QueryTile<T> tile{task.vectors, stride_, loop_.value_width.extent, task.values_at(scores_),
-                            peak,         total,   task.values_at(sums_)};
+    const QueryTile<T> tile{
+        task.vectors, stride_, loop_.value_width.extent, task.values_at(scores_),
+        peak,         total,   task.values_at(sums_)};
     this->load_lanes(task, kQuery, task.values_at(this->queries_));
     // A weight of zero does not hide a NaN or an infinity in a value. That is rare, so it is looked
     // for in the result, and the tile is then done again with more care.

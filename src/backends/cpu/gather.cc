@@ -160,16 +160,19 @@ class GatherStep final : public Step {
     return {offsets, INT64_MIN + 1, UINT64_MAX, 1};
   }
 
-  void move_columns(const Tile& to, const ConstTile& from, const Lookup& lookup, int64_t rows, int64_t columns) const {
+  void move_columns(const Tile& to, const ConstTile& from, const Lookup& lookup, int64_t rows,
+                    int64_t columns) const {
     const int64_t step = rows_.strides_bytes[kPlainStream];
     const bool scatters = problem_.scatters;
-    const auto copy = [&](const Tile& target, const ConstTile& source, int64_t size, int64_t stride) {
+    const auto copy = [&](const Tile& target, const ConstTile& source, int64_t size,
+                          int64_t stride) {
       const auto copier = scatters ? column_copier<true>(size) : column_copier<false>(size);
       for (int64_t column = 0; column < columns; ++column) {
         copier(target.at(0, column).data, source.at(0, column).data, stride, lookup, rows);
       }
     };
-    const bool crosswise = columns == kShortRun && std::abs(columns_.strides_bytes[kPlainStream]) < std::abs(step);
+    const bool crosswise =
+        columns == kShortRun && std::abs(columns_.strides_bytes[kPlainStream]) < std::abs(step);
     if (to.dtype == from.dtype && !crosswise) return copy(to, from, size_, step);
 
     // The columns pass through dense ones of the table's dtype, to be converted or transposed.
@@ -177,7 +180,8 @@ class GatherStep final : public Step {
     const Tile staged = dense_tile(bytes, problem_.table().dtype, kTileRows).transposed();
     const int64_t size = staged.row_stride_bytes;
     if (scatters) {
-      move_tile(mover_, staged, {from.data, from.dtype, step, from.column_stride_bytes}, rows, columns);
+      move_tile(mover_, staged, {from.data, from.dtype, step, from.column_stride_bytes}, rows,
+                columns);
       return copy(to, staged, size, size);
     }
     copy(staged, from, size, size);
@@ -212,7 +216,7 @@ class GatherStep final : public Step {
     const int64_t columns = std::min(
         tile_columns_, columns_.extent - cursor.index(by_column_ ? -2 : -1) * tile_columns_);
     const ConstTile indices{frame.read(problem_.indices.place) + cursor.offset_bytes(kIndexStream),
-               problem_.indices.dtype, 0, rows_.strides_bytes[kIndexStream]};
+                            problem_.indices.dtype, 0, rows_.strides_bytes[kIndexStream]};
     int64_t numbers[kTileRows];
     const Lookup lookup = look_up(row_as(mover_, indices, rows, numbers), rows, numbers);
 
@@ -222,7 +226,8 @@ class GatherStep final : public Step {
                   problem_.destination.dtype, 0, columns_.strides_bytes[written]};
     const ConstTile from{frame.read(problem_.source.place) + cursor.offset_bytes(read),
                          problem_.source.dtype, 0, columns_.strides_bytes[read]};
-    by_column_ ? move_columns(to, from, lookup, rows, columns) : move_rows(to, from, lookup, rows, columns);
+    by_column_ ? move_columns(to, from, lookup, rows, columns)
+               : move_rows(to, from, lookup, rows, columns);
   }
 
   GatherProblem problem_;

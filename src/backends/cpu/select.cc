@@ -184,14 +184,16 @@ class SelectStep final : public Step {
                              reinterpret_cast<Candidate*>(scratch + candidates_),
                              padded_,
                              frame.real(problem_.temperature),
-                             frame.real(problem_.top_p), problem_.rule == SelectProblem::Rule::Cap};
+                             frame.real(problem_.top_p),
+                             problem_.rule == SelectProblem::Rule::Cap};
     const auto top_k = read_as<int64_t>(mover_, frame.read(problem_.top_k), DType::I64);
     const auto uniform =
         read_as<double>(mover_, frame.read(problem_.uniform.place) + cursor.offset_bytes(2),
                         problem_.uniform.dtype);
     const int64_t index = sampler.draw(top_k < count ? top_k : 0, uniform);
     // The index fits, and integers are little-endian.
-    std::memcpy(frame.write(problem_.output.place) + cursor.offset_bytes(0), &index, size_of(problem_.output.dtype));
+    std::memcpy(frame.write(problem_.output.place) + cursor.offset_bytes(0), &index,
+                size_of(problem_.output.dtype));
   }
 
   SelectProblem problem_;

@@ -82,8 +82,8 @@ class AttentionPlanner {
   // of splits is planned, and each sequence's length decides their size.
   void split(int64_t blocks, Launches& step) {
     first_key_ = std::max<int64_t>(problem_.first_diagonal, 0) / kTileKeys * kTileKeys;
-    const int64_t reach =
-        loop_.queries.extent + problem_.last_diagonal - (problem_.pages ? problem_.first_diagonal : 0);
+    const int64_t reach = loop_.queries.extent + problem_.last_diagonal -
+                          (problem_.pages ? problem_.first_diagonal : 0);
     const int64_t end = std::min(loop_.keys.extent, reach);
     const int64_t tiles = std::max<int64_t>(divide_up(end - first_key_, kTileKeys), 1);
     const int64_t wanted =

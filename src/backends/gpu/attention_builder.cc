@@ -80,7 +80,8 @@ Launch AttentionBuilder::finish_over(const std::vector<Axis>& axes) {
   Nest blocks{static_cast<int>(followed_.size()), {}};
   for (const Axis& axis : axes) {
     Axis& kept = blocks.axes.emplace_back(Axis{axis.extent, {}});
-    for (int s = 0; s < blocks.streams; ++s) kept.strides_bytes[s] = axis.strides_bytes[followed_[s]];
+    for (int s = 0; s < blocks.streams; ++s)
+      kept.strides_bytes[s] = axis.strides_bytes[followed_[s]];
   }
   define("STREAMS", blocks.streams);
   nest("nest", blocks);

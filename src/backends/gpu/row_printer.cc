@@ -70,7 +70,8 @@ class RowPrinter {
 
   void write_row_outputs() {
     for (int i = 0; i < operands_.wanted.row_outputs; ++i) {
-      const int result = expression_.results[operands_.formula.outputs + operands_.formula.totals + i];
+      const int result =
+          expression_.results[operands_.formula.outputs + operands_.formula.totals + i];
       loop_body({result});
       append(source, "  if (leaf == 0 && exists) WRITE(row_out", i, ", at[row_out", i,
              "_STREAM], v", result, ");\n");

@@ -23,8 +23,8 @@ struct RowOperands {
 };
 
 // Without `phase`, the whole formula. With it, the folds of that phase, or after the last phase the
-// writing. The partial results of node n then go to `partial<n>`, and an earlier node n is read from
-// `fold<n>`.
+// writing. The partial results of node n then go to `partial<n>`, and an earlier node n is read
+// from `fold<n>`.
 std::string print_row_formula(const Expression& expression, const RowOperands& operands,
                               std::optional<int> phase);
 

@@ -1,5 +1,5 @@
-// The scatter-add engine on a GPU: a kernel finds each row's run, one for each level sums the pieces,
-// and the last sums the runs.
+// The scatter-add engine on a GPU: a kernel finds each row's run, one for each level sums the
+// pieces, and the last sums the runs.
 
 #include "engines/scatter_add.h"
 

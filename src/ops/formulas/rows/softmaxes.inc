@@ -73,8 +73,9 @@ struct LogSoftmaxBackward {
   static void apply(Row& row) {
     using V = typename Row::Value;
     const ExpBelowPeak<V> weight(row.max([](auto at) { return at[0]; }));
-    const auto [total, grads] =
-        row.sum([&](auto at) { return Values<V, 2>{at.keep(weight(at[0])), at[1]}; });
+    const auto [total, grads] = row.sum([&](auto at) {
+      return Values<V, 2>{at.keep(weight(at[0])), at[1]};
+    });
     const V factor = -grads / total;
     row.write([&](auto at) { return fma(at.kept(), factor, at[1]); });
   }
