@@ -197,7 +197,7 @@ TEST_P(Bf16Dot, IsExactOnSmallIntegers) {
 
 // Tiles have 6 rows and up to 64 columns, and groups 48 rows. The deepest product needs two slabs
 // with any size of cache.
-constexpr Product kProducts[] = {{9, 9, 1, false, DType::F32},     {12, 64, 32, false, DType::F32},
+constexpr Product kProducts[] = {{9, 9, 3, false, DType::F32},     {12, 64, 32, false, DType::F32},
                                  {13, 48, 33, false, DType::F32},  {11, 83, 18, true, DType::F32},
                                  {53, 150, 7, true, DType::BF16},  {70, 10, 21, true, DType::F32},
                                  {10, 16, 514, false, DType::F32}, {9, 17, 515, true, DType::BF16},

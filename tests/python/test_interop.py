@@ -229,8 +229,9 @@ def test_the_stubs_name_everything_public():
     for name in ("_core.pyi", "_operators.pyi"):
         stubs |= definitions(ast.parse((Path(sw.__file__).parent / name).read_text()))
     for name in set(sw.__all__) - {"__version__"}:
-        assert name in stubs or name == "cann" or inspect.isfunction(getattr(sw, name))
-        assert getattr(sw, name).__doc__
+        public = getattr(sw, name)
+        assert public.__name__ in stubs or public is sw.cann or inspect.isfunction(public)
+        assert public.__doc__
     for kind in (sw.Tensor, sw.Plan):
         public = {name for name in vars(kind) if not name.startswith("_")}
         assert public <= set(definitions(stubs[kind.__name__]))

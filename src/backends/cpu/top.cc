@@ -69,7 +69,7 @@ class TopStep final : public Step {
     const int64_t rows = tasks_.count() * rows_.extent;
     threads_ =
         threads_for(settings, rows,
-                    static_cast<double>(rows) * static_cast<double>(length_ / 2 + 20 * k_ + 100));
+                    static_cast<double>(rows) * static_cast<double>(length_ + 40 * k_ + 200) / 2);
     const int64_t row_bytes = length_ * int64_t{sizeof(Key)};
     batch_ = std::clamp<int64_t>(kBatchBytes / row_bytes, 1,
                                  std::min(kBatchRows, divide_up(rows_.extent, threads_)));

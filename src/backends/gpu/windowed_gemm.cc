@@ -122,6 +122,7 @@ Launch few_rows_launch(Target& target, const WindowedGemmProblem& problem, const
 
   LaunchBuilder builder = begin_launch(target, "windows_few_rows", problem, loop);
   builder.define("ROWS", rows);
+  builder.settle_for_resident_blocks(4);
   builder.divisor("items", items.count());
   builder.nest("nest", items);
   builder.number("channels", loop.channels);
