@@ -113,7 +113,7 @@ std::optional<std::string> example_in(const Operator& op, DType main, std::strin
     // An adapter may return something else.
     const std::string comment =
         results.empty() || !op.python_signature.empty() ? "" : "  # " + joined(results);
-    const std::string line = text("sw.", op.name, "(", joined(arguments), ")", comment);
+    std::string line = text("sw.", op.name, "(", joined(arguments), ")", comment);
     if (line.size() <= 100) return line;
     return text("sw.", op.name, "(\n    ", joined(arguments, ",\n    "), ",\n)", comment);
   } catch (const Error& error) {

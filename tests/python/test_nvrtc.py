@@ -84,10 +84,14 @@ def may_spill(kernel, source):
 
 
 @pytest.mark.parametrize("case", [*SMALL, *LARGE], ids=str)
-def test_kernels_compile_without_spills(case, cuda):
-    sources = plan_of(case, cuda).sources()
+def test_kernels_compile_without_spills(case, cuda, request):
+    """Without --thorough, the forms for misaligned addresses are compiled for sm_90 alone."""
+    plan = plan_of(case, cuda)
+    sources, usual = plan.sources(), plan.explain()
     assert sources
     for source, architecture in itertools.product(sources, ("sm_80", "sm_90")):
+        if architecture == "sm_80" and source not in usual and not request.config.option.thorough:
+            continue
         used = compile_for(architecture, source)
         if not may_spill(used.kernel, source):
             defines = re.findall(r"#define ([A-Z_]+ \d+)\n", source)
