@@ -54,7 +54,8 @@ add_formula_families(stridewise_internal)
 file(GLOB planning_sources src/ops/*.cc src/backends/cuda/*.cc src/backends/gpu/*.cc
      src/backends/opencl/*.cc)
 # Engines plan these for every new sequence length.
-list(FILTER planning_sources EXCLUDE REGEX "/ops/(lowering|mapping|operator|rope|rules)\\.cc$")
+list(FILTER planning_sources EXCLUDE
+     REGEX "/ops/(lowering|mapping|norms|operator|products|rope|rules)\\.cc$")
 set_source_files_properties(${planning_sources} tools/reference_page.cc tools/write_interfaces.cc
   PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O1>)
 

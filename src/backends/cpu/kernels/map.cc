@@ -36,19 +36,12 @@ struct CompiledMap {
   // many operands, a block does not fit the registers.
   using Wide = std::conditional_t<(kInputs + kOutputs > 9), Twin<Vec<T>>, Block<T>>;
   using Stride = std::conditional_t<HWY_NATIVE_FMA, Wide, Vec<T>>;
-  // A formula may promise that its last inputs are each one value of the compute type.
-  static constexpr size_t kFirstScalar = [] {
-    if constexpr (requires { F::kScalars; }) return kOutputs + kInputs - F::kScalars;
-    return kOutputs + kInputs;
-  }();
 
   static constexpr bool is_bool(size_t stream) { return (F::kInfo.bools >> stream & 1) != 0; }
 
   template <class W, size_t kStream>
   static HWY_INLINE W read(const Operand* operands, int64_t column, auto count) {
-    if constexpr (kStream >= kFirstScalar) {
-      return W(load_one<T>(operands[kStream].data));
-    } else if constexpr (is_bool(kStream)) {
+    if constexpr (is_bool(kStream)) {
       return load_among<W, Storage::Bool, Storage::Splat>(operands[kStream], column, count);
     } else {
       return load_operand<W, Storage::Splat>(operands[kStream], column, count);
@@ -76,6 +69,53 @@ struct CompiledMap {
     }
   }
 
+  // The whole strides of a row whose tensors share one storage, with no branch on it in the loop.
+  // It counts where data is in a cache and another thread shares the core. Returns the columns
+  // done.
+  template <Storage kStorage, size_t... kInput, size_t... kScalar, size_t... kOutput>
+  static HWY_INLINE int64_t uniform_row(const Operand* operands, int64_t columns,
+                                        std::index_sequence<kInput...> /*tensors*/,
+                                        std::index_sequence<kScalar...> /*scalars*/,
+                                        std::index_sequence<kOutput...> /*outputs*/) {
+    const Operand* inputs = operands + kOutputs;
+    const Operand* numbers = inputs + sizeof...(kInput);
+    if (((operands[kOutput].storage != kStorage) || ...) ||
+        ((inputs[kInput].storage != kStorage) || ...) ||
+        ((numbers[kScalar].storage != Storage::Splat) || ...)) {
+      return 0;
+    }
+    const Vec<T> scalars[] = {Vec<T>(load_one<T>(numbers[kScalar].data))...};
+    const bool in_place = ((operands[kOutput].data == inputs[kOutput].data) && ...);
+    int64_t column = 0;
+    for (; column + kLanesOf<Stride> <= columns; column += kLanesOf<Stride>) {
+      if (!in_place) (approach<Stride, kStorage>(operands[kOutput], column), ...);
+      const auto results =
+          F::apply(load_among<Stride, kStorage>(inputs[kInput], column, Whole{})...,
+                   Stride(scalars[kScalar])...);
+      const int64_t offset = column * kStoredBytes<T, kStorage>;
+      if constexpr (kOutputs == 1) {
+        store_all<kStorage>(results, operands[0].data + offset);
+      } else {
+        (store_all<kStorage>(std::get<kOutput>(results), operands[kOutput].data + offset), ...);
+      }
+    }
+    return column;
+  }
+
+  // A formula asks for such loops by saying how many of its last inputs are usually numbers.
+  static HWY_INLINE int64_t uniform_columns([[maybe_unused]] const Operand* operands,
+                                            [[maybe_unused]] int64_t columns) {
+    if constexpr (HWY_NATIVE_FMA && std::is_same_v<T, float> && requires { F::kScalars; }) {
+      constexpr auto kIn = std::make_index_sequence<kInputs - F::kScalars>{};
+      constexpr auto kNumbers = std::make_index_sequence<F::kScalars>{};
+      constexpr auto kOut = std::make_index_sequence<kOutputs>{};
+      return uniform_row<Storage::Native>(operands, columns, kIn, kNumbers, kOut) +
+             uniform_row<Storage::BF16>(operands, columns, kIn, kNumbers, kOut) +
+             uniform_row<Storage::F16>(operands, columns, kIn, kNumbers, kOut);
+    }
+    return 0;
+  }
+
   static HWY_FLATTEN void run(const Operand* given, int64_t rows, int64_t columns) {
     constexpr auto kIn = std::make_index_sequence<kInputs>{};
     constexpr auto kOut = std::make_index_sequence<kOutputs>{};
@@ -83,7 +123,7 @@ struct CompiledMap {
     Operand operands[kOutputs + kInputs];
     std::memcpy(operands, given, sizeof(operands));
     for (int64_t row = 0; row < rows; ++row) {
-      int64_t column = 0;
+      int64_t column = uniform_columns(operands, columns);
       for (; column + kLanesOf<Stride> <= columns; column += kLanesOf<Stride>) {
         step<Stride>(operands, column, Whole{}, kIn, kOut);
       }

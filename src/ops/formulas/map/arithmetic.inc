@@ -27,6 +27,7 @@ struct FlipSign {
 
 struct Add {
   static constexpr FormulaInfo kInfo{"add", Domain::Wrapping};
+  static constexpr int kScalars = 1;
   template <class V>
   static V apply(V a, V b, V alpha) {
     return fma(alpha, b, a);

@@ -2,6 +2,7 @@
 
 struct Descend {
   static constexpr FormulaInfo kInfo{"descend"};
+  static constexpr int kScalars = 1;
   template <class V>
   static V apply(V weight, V grad, V rate) {
     return fma(-rate, grad, weight);
@@ -77,7 +78,6 @@ struct AdamW {
 
 struct Amsgrad {
   static constexpr FormulaInfo kInfo{.name = "amsgrad", .operations = 30};
-  static constexpr int kScalars = 5;
   template <class V>
   static Values<V, 4> apply(V weight, V mean, V square, V peak, V grad, V decay, V gain1, V gain2,
                             V rate, V epsilon) {
