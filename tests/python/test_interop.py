@@ -239,5 +239,6 @@ def test_the_stubs_name_everything_public():
         if inspect.isfunction(getattr(sw, name)):  # an adapter, which has its own annotations
             continue
         listed = [*stubs[name].args.args, *stubs[name].args.kwonlyargs]
-        names = [a.arg for a in listed if a.arg not in ("axis", "keepdims", "batch_invariant")]
-        assert names == list(inspect.signature(getattr(sw, name)).parameters)
+        names, known = [a.arg for a in listed], [*inspect.signature(getattr(sw, name)).parameters]
+        assert names[: len(known)] == known  # aliases follow
+        assert names[-1] == "batch_invariant"
