@@ -33,12 +33,6 @@ Dims without_classes(Dims scores) {
   return scores;
 }
 
-void emit_formula(Lowering& lowering, const Formula& formula, DType compute,
-                  const std::vector<View>& outputs, std::vector<View> inputs) {
-  for (View& input : inputs) input.expand(outputs[0].shape);
-  emit_map(lowering, MapProblem{&formula, compute, outputs, inputs});
-}
-
 void emit_total(Lowering& lowering, const View& total, const View& values, DType compute) {
   emit_sum(lowering, total.expanded(Dims::filled(values.rank(), 1)), values, compute);
 }

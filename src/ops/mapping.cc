@@ -40,6 +40,12 @@ MapProblem map_problem(Lowering& lowering, const Formula& formula, Names names, 
   return problem;
 }
 
+void emit_formula(Lowering& lowering, const Formula& formula, DType compute,
+                  std::vector<View> outputs, std::vector<View> inputs) {
+  for (View& input : inputs) input.expand(outputs[0].shape);
+  emit_map(lowering, {&formula, compute, std::move(outputs), std::move(inputs)});
+}
+
 void lower_plain(Lowering& lowering, const Formula& formula, Names names) {
   const DType dtype = common_dtype(lowering, names);
   if (formula.info.domain == Domain::Floats) require_float(names[0], dtype);

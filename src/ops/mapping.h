@@ -26,6 +26,10 @@ inline void emit_map(Lowering& lowering, const MapProblem& problem) {
   lowering.emit(problem.outputs[0], problem);
 }
 
+// The inputs are repeated to the outputs' shape.
+void emit_formula(Lowering& lowering, const Formula& formula, DType compute,
+                  std::vector<View> outputs, std::vector<View> inputs);
+
 // The rule of an operator that is a formula of the named operands and no more.
 void lower_plain(Lowering& lowering, const Formula& formula, Names names);
 Operator plain_operator(const Formula& formula);

@@ -17,13 +17,6 @@ namespace {
 
 using tracer::kMap;
 
-// The inputs are repeated to the outputs' shape.
-void emit_formula(Lowering& lowering, const Formula& formula, DType compute,
-                  std::vector<View> outputs, std::vector<View> inputs) {
-  for (View& input : inputs) input.expand(outputs[0].shape);
-  emit_map(lowering, {&formula, compute, std::move(outputs), std::move(inputs)});
-}
-
 // Cuts the last axis into pieces of `length`, which become the last axis.
 View in_pieces(View view, int64_t length) {
   view.split_axis(view.rank() - 1, view.shape[-1] / length, length);

@@ -257,21 +257,12 @@ std::unique_ptr<Launches> step_of(Target& target, const Elements& elements,
   return step;
 }
 
-Elements elements_of(const std::vector<const View*>& views) {
-  Elements elements;
-  for (const View* view : views) elements.streams.push_back(operand_of(*view));
-  elements.nest = nest_of({views.begin(), views.end()}, views[0]->rank());
-  return elements;
-}
-
 }  // namespace
 
 StepPointer make_step(const MapProblem& problem, const Settings& /*settings*/, Target& target) {
-  std::vector<const View*> views;
-  views.reserve(kMaxStreams);
-  for (const View& view : problem.outputs) views.push_back(&view);
-  for (const View& view : problem.inputs) views.push_back(&view);
-  Elements elements = elements_of(views);
+  Elements elements;
+  for (const View& view : problem.outputs) elements.streams.push_back(operand_of(view));
+  for (const View& view : problem.inputs) elements.streams.push_back(operand_of(view));
   elements.nest = nest_of(problem);
   if (problem.rounding_key) elements.rounding_key = operand_of(*problem.rounding_key);
   elements.formula = problem.formula;
@@ -282,7 +273,9 @@ StepPointer make_step(const MapProblem& problem, const Settings& /*settings*/, T
 }
 
 StepPointer make_step(const CopyProblem& problem, const Settings& /*settings*/, Target& target) {
-  Elements elements = elements_of({&problem.destination, &problem.source});
+  Elements elements;
+  elements.streams = {operand_of(problem.destination), operand_of(problem.source)};
+  elements.nest = nest_of({&problem.destination, &problem.source}, problem.destination.rank());
   elements.compute = compute_type(problem.source.dtype);
   return step_of(target, elements,
                  text("copy from ", problem.source.dtype, " to ", problem.destination.dtype));
